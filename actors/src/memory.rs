@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::port::{
-    Committed, DeadLetter, Grant, KeyCommit, KeyName, LetterOp, Partition, PortResult, Position, StateSwap, Step,
-    Store, Token, Write,
+    Committed, DeadLetter, Grant, KeyCommit, KeyName, LetterOp, Partition, PortResult, Position, StateSwap, Store,
+    Token, Transaction, Write,
 };
 
 /// Clones share one store.
@@ -180,7 +180,7 @@ impl Store for MemoryStore {
         Ok(keys.iter().map(|key| contents.states.get(key)?.get().cloned()).collect())
     }
 
-    async fn commit(&self, step: &Step) -> PortResult<Committed> {
+    async fn commit(&self, step: &Transaction) -> PortResult<Committed> {
         let mut contents = self.0.lock();
         let held = |partition| contents.positions.get(&partition).map_or(Token::ABSENT, |(fence, _)| *fence);
         let open: Vec<_> = step.fences.iter().filter(|fence| held(fence.partition) != step.token).collect();

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-use crate::enrich::monitor::Monitor;
+use crate::enrich::breaker::CircuitBreaker;
 use crate::flow::health::{BROKEN_AFTER_KEYS, Streak};
 use crate::metrics::{CallMetrics, Metrics};
 use crate::rules::Rules;
@@ -24,7 +24,7 @@ pub struct LiveCall {
     pub call: Arc<Call>,
     /// An index into the endpoints, by name.
     pub endpoint: usize,
-    pub monitor: Arc<Monitor>,
+    pub breaker: Arc<CircuitBreaker>,
     pub metrics: CallMetrics,
     /// Follows the size of what is kept of its replies, slowly, so that one large reply does not close the budget.
     reply_bytes: AtomicUsize,
@@ -53,7 +53,7 @@ impl Ruleset {
                     .iter()
                     .position(|name| *name == call.endpoint)
                     .expect("the rules were compiled against these"),
-                monitor: kept.map(|kept| kept.monitor.clone()).unwrap_or_default(),
+                breaker: kept.map(|kept| kept.breaker.clone()).unwrap_or_default(),
                 metrics: metrics.of_call(&call.name),
                 reply_bytes: kept.map_or(0, |kept| kept.reply_bytes.load(Ordering::Relaxed)).into(),
             })

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use crate::flow::rate::RateLimit;
-use crate::port::Landmark;
+use crate::port::OffsetSpec;
 use crate::rules::spec::RulesSpec;
 
 #[derive(Debug, Clone, Default)]
@@ -23,7 +23,7 @@ pub struct Settings {
     pub endpoints: BTreeMap<String, Endpoint>,
     pub limits: Limits,
     /// Where a new pipeline begins.
-    pub start: Landmark,
+    pub start: OffsetSpec,
     /// Only the instance that holds the store's lease reads; the others stand by.
     pub single: bool,
     pub state_ttl: Option<Duration>,

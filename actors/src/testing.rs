@@ -129,11 +129,11 @@ impl Source for FakeSource {
         self.assignments.lock().await.recv().await.unwrap()
     }
 
-    async fn locate(&self, landmark: Landmark) -> PortResult<Offsets> {
-        Ok(match landmark {
-            Landmark::Committed => self.committed.lock().clone(),
-            Landmark::Latest => [(0, self.log.borrow().len() as Offset)].into(),
-            Landmark::Earliest | Landmark::Time(_) => [(0, 0)].into(),
+    async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
+        Ok(match spec {
+            OffsetSpec::Committed => self.committed.lock().clone(),
+            OffsetSpec::Latest => [(0, self.log.borrow().len() as Offset)].into(),
+            OffsetSpec::Earliest | OffsetSpec::Time(_) => [(0, 0)].into(),
         })
     }
 

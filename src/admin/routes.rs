@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sluicebox_actors::flow::gate::Gate;
 use sluicebox_actors::pipeline::{Pipeline, Replay, metrics_before_start};
-use sluicebox_actors::port::Landmark;
+use sluicebox_actors::port::OffsetSpec;
 use sluicebox_actors::rules::spec::{Invalid, RulesSpec};
 use sluicebox_actors::view::{DeadLetterPage, Explanation, Queued, Role, RulesView, Status};
 
@@ -225,11 +225,11 @@ struct ReplayCommand {
 
 async fn replay(call: Call<Json<ReplayCommand>>) -> Outcome<Accepted<Acknowledged>> {
     let from = match call.body.0.from.trim().to_lowercase().as_str() {
-        "committed" => Replay::From(Landmark::Committed),
+        "committed" => Replay::From(OffsetSpec::Committed),
         "skipped" => Replay::Skipped,
         other => {
             let expected = "expected `earliest`, `committed`, `skipped` or a time such as 2026-01-31T09:00:00Z";
-            let start = other.parse::<Start>().ok().filter(|start| start.0 != Landmark::Latest);
+            let start = other.parse::<Start>().ok().filter(|start| start.0 != OffsetSpec::Latest);
             Replay::From(start.ok_or_else(|| Invalid::new(&["from"], expected))?.0)
         }
     };

@@ -11,7 +11,7 @@ use std::str::FromStr;
 use chrono::DateTime;
 use schemars::JsonSchema;
 use serde::Deserialize;
-use sluicebox_actors::port::Landmark;
+use sluicebox_actors::port::OffsetSpec;
 use sluicebox_actors::rules::spec::RulesSpec;
 use sluicebox_actors::settings::{Endpoint, Limits, Secret};
 
@@ -181,17 +181,17 @@ impl TryFrom<String> for Listen {
 
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Start(pub Landmark);
+pub struct Start(pub OffsetSpec);
 
 impl FromStr for Start {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.trim().to_lowercase().as_str() {
-            "earliest" => Ok(Self(Landmark::Earliest)),
-            "latest" => Ok(Self(Landmark::Latest)),
+            "earliest" => Ok(Self(OffsetSpec::Earliest)),
+            "latest" => Ok(Self(OffsetSpec::Latest)),
             time => DateTime::parse_from_rfc3339(time)
-                .map(|time| Self(Landmark::Time(time.to_utc())))
+                .map(|time| Self(OffsetSpec::Time(time.to_utc())))
                 .map_err(|_| "expected `earliest`, `latest` or a time with its zone, such as 2026-01-31T09:00:00Z"),
         }
     }

@@ -1,7 +1,7 @@
 use std::fs;
 use std::time::Duration;
 
-use sluicebox_actors::port::Landmark;
+use sluicebox_actors::port::OffsetSpec;
 
 use super::*;
 
@@ -39,7 +39,7 @@ fn the_example_becomes_the_engines_settings() {
     assert_eq!((settings.name.as_str(), settings.key.as_deref()), ("colors", Some("record.color")));
     assert_eq!((settings.limits.max_keys, settings.limits.shutdown), (1000, Duration::from_secs(3)));
     assert_eq!(settings.state_ttl, Some(Duration::from_secs(7200)));
-    assert_eq!(settings.start, Landmark::Time("2026-01-31T09:00:00Z".parse().unwrap()));
+    assert_eq!(settings.start, OffsetSpec::Time("2026-01-31T09:00:00Z".parse().unwrap()));
     assert_eq!((settings.rules.calls.len(), settings.rules.writes.len()), (2, 2));
 }
 

@@ -11,7 +11,7 @@ use chrono::Utc;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sluicebox_actors::port::{
-    Assignment, Batch, Landmark, Message, Offsets, Partition, PortResult, Position, Source, SourceKind, Unavailable,
+    Assignment, Batch, Message, OffsetSpec, Offsets, Partition, PortResult, Position, Source, SourceKind, Unavailable,
 };
 use tokio::sync::mpsc;
 
@@ -63,7 +63,7 @@ impl Source for FileSource {
         Assignment { topic_id: fastrand::u64(1..u64::MAX), partitions: vec![0], released: None }
     }
 
-    async fn locate(&self, _: Landmark) -> PortResult<Offsets> {
+    async fn locate(&self, _: OffsetSpec) -> PortResult<Offsets> {
         Ok(Offsets::from([(0, 0)]))
     }
 
@@ -179,7 +179,7 @@ mod tests {
     fn an_over_long_line_is_a_fault_and_the_next_is_read() {
         let read = messages(io::repeat(b'x').take(MAX_LINE_BYTES as u64 * 2).chain(&b"\n{}\n"[..]));
         assert_eq!(read[0].extra.as_ref().unwrap().fault.as_deref(), Some("line 1 is longer than 16 MiB"));
-        assert_eq!(read[0].weight(), EXCERPT_BYTES);
+        assert_eq!(read[0].size_bytes(), EXCERPT_BYTES);
         assert_eq!((read[1].offset, read[1].payload.as_deref()), (2, Some(&b"{}"[..])));
     }
 

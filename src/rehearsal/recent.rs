@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{Landmark, Message, Offset, Offsets, PortResult, Source, Unavailable};
+use sluicebox_actors::port::{Message, Offset, OffsetSpec, Offsets, PortResult, Source, Unavailable};
 use tokio::time::timeout;
 
 use crate::config::Sections;
@@ -35,8 +35,8 @@ pub async fn recent(sections: &Sections, count: u32) -> PortResult<Option<Vec<Me
 
 async fn read(source: &dyn Source, count: u32, mut bytes_left: u64) -> PortResult<Vec<Message>> {
     source.assignment().await;
-    let earliest = source.locate(Landmark::Earliest).await?;
-    let mut ends = source.locate(Landmark::Latest).await?;
+    let earliest = source.locate(OffsetSpec::Earliest).await?;
+    let mut ends = source.locate(OffsetSpec::Latest).await?;
     let first = |partition| earliest.get(&partition).copied().unwrap_or(0);
     ends.retain(|&partition, end| *end > first(partition));
     let share = Offset::from(count.div_ceil(ends.len().max(1) as u32));
@@ -50,7 +50,7 @@ async fn read(source: &dyn Source, count: u32, mut bytes_left: u64) -> PortResul
         for message in batch.messages {
             reached.push((message.partition, message.offset + 1));
             if ends.get(&message.partition).is_some_and(|end| message.offset < *end) {
-                bytes_left = bytes_left.saturating_sub(message.weight() as u64);
+                bytes_left = bytes_left.saturating_sub(message.size_bytes() as u64);
                 messages.push(message);
             }
         }

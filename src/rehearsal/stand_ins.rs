@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use sluicebox_actors::port::{
-    Api, ApiFactory, Assignment, Batch, HttpRequest, HttpResponse, Landmark, Offsets, Partition, PortResult, Position,
-    Refusal, Row, Sink, Source, SourceKind, TransportError,
+    Api, ApiFactory, Assignment, Batch, HttpRequest, HttpResponse, OffsetSpec, Offsets, Partition, PortResult,
+    Position, Refusal, Row, Sink, Source, SourceKind, TransportError,
 };
 use sluicebox_actors::rules::request::Request;
 use tokio::sync::mpsc;
@@ -41,7 +41,7 @@ impl Source for Script {
         Assignment { topic_id: 1, partitions: vec![0], released: None }
     }
 
-    async fn locate(&self, _: Landmark) -> PortResult<Offsets> {
+    async fn locate(&self, _: OffsetSpec) -> PortResult<Offsets> {
         Ok(Offsets::from([(0, 0)]))
     }
 

@@ -58,7 +58,7 @@ fn damaged_frames_and_data_give_a_fault_or_json_of_a_bounded_size() {
     run(3000, make, |message| {
         let Some(record) = decode(message.clone()) else { return false };
         serde_json::from_str::<serde::de::IgnoredAny>(&record).expect(&record);
-        assert!(record.len() < 200 * message.weight());
+        assert!(record.len() < 200 * message.size_bytes());
         true
     });
 }

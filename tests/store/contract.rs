@@ -29,7 +29,7 @@ impl<'a> Subject<'a> {
         }
     }
 
-    async fn commit(&self, step: &Step) -> Committed {
+    async fn commit(&self, step: &Transaction) -> Committed {
         commit(&*self.store, step).await
     }
 
@@ -128,7 +128,7 @@ async fn a_repeated_step_changes_nothing(it: Subject<'_>) {
 async fn a_former_owner_is_fenced(it: Subject<'_>) {
     assert_eq!(it.commit(&step(0, 1, vec![])).await, applied(0));
     let fences = [0, 4].map(|partition| Fence { partition, expected: None, position: None }).into();
-    assert_eq!(it.commit(&Step { token: Token(9), fences, ..Step::default() }).await, applied(0));
+    assert_eq!(it.commit(&Transaction { token: Token(9), fences, ..Transaction::default() }).await, applied(0));
     assert_eq!(it.fences().await, [(0, 9, Some(1)), (4, 9, None)]);
     assert_eq!([it.store.fence(4).await.unwrap(), it.store.fence(5).await.unwrap()], [Token(9), Token::ABSENT]);
 
@@ -151,7 +151,7 @@ async fn a_key_with_another_version_fences_the_step(it: Subject<'_>) {
 
 async fn a_key_that_was_applied_is_passed_over(it: Subject<'_>) {
     let write = |name: &str, value| key(name, 0, 1, vec![set(&format!("five:{{{name}}}"), value)]);
-    assert_eq!(it.commit(&Step { keys: vec![write("b", "first")], ..Step::default() }).await, applied(0));
+    assert_eq!(it.commit(&Transaction { keys: vec![write("b", "first")], ..Transaction::default() }).await, applied(0));
     let keyless = KeyCommit { state: None, writes: vec![set("five:{b}:keyless", "second")] };
     let again = vec![write("a", "second"), keyless, write("b", "second"), write("c", "second")];
     assert_eq!(it.commit(&step(0, 1, again)).await, applied(0));
@@ -223,7 +223,7 @@ async fn a_large_step_lands_whole(it: Subject<'_>) {
 }
 
 async fn letters_are_identified_by_key_and_origin(it: Subject<'_>) {
-    let apply = async |letters| it.commit(&Step { letters, ..Step::default() }).await;
+    let apply = async |letters| it.commit(&Transaction { letters, ..Transaction::default() }).await;
     let letters = [(Some("a"), 1), (Some("a"), 10), (Some("a b"), 1), (Some("null"), 1), (None, 1), (Some("c"), 1)];
     let puts = letters.map(|(key, offset)| put(letter(key, offset, &format!("{}/{offset}", key.unwrap_or("-")))));
     assert_eq!(apply(puts.into()).await, applied(6));
@@ -253,7 +253,10 @@ async fn letters_come_back_whole_and_in_pages(it: Subject<'_>) {
     let (mut tombstone, mut empty) = (letter(None, 2, "tombstone"), letter(Some(""), 3, ""));
     (tombstone.message.payload, empty.message.payload) = (None, Some(Vec::new()));
     let letters = [full, tombstone, empty];
-    assert_eq!(it.commit(&Step { letters: letters.clone().map(put).into(), ..Step::default() }).await, applied(3));
+    assert_eq!(
+        it.commit(&Transaction { letters: letters.clone().map(put).into(), ..Transaction::default() }).await,
+        applied(3)
+    );
 
     let mut pages = it.store.dead_letters(None, 2).await.unwrap();
     assert_eq!(pages.len(), 2);
@@ -298,8 +301,8 @@ async fn repairs_are_a_set_for_each_partition(it: Subject<'_>) {
     assert_eq!(it.store.repairs(&[0, 2], 10).await.unwrap(), ["a", "b", "d"]);
     assert_eq!(it.store.repairs(&[0, 1], 2).await.unwrap(), ["a", "b"]);
 
-    assert_eq!(it.commit(&Step { repaired: vec!["b".into()], ..step(5, 6, vec![]) }).await, Committed::Fenced);
-    let done = Step { repaired: vec!["a".into(), "c".into()], ..step(0, 1, vec![key("k", 0, 1, vec![])]) };
+    assert_eq!(it.commit(&Transaction { repaired: vec!["b".into()], ..step(5, 6, vec![]) }).await, Committed::Fenced);
+    let done = Transaction { repaired: vec!["a".into(), "c".into()], ..step(0, 1, vec![key("k", 0, 1, vec![])]) };
     assert_eq!(it.commit(&done).await, applied(0));
     assert_eq!(it.store.repairs(&[0, 1, 2], 10).await.unwrap(), ["b", "d"]);
 }

@@ -8,7 +8,7 @@ use crate::support::redis::Redis;
 
 const CHECKPOINT: &str = "sluicebox:t:checkpoint:{sluicebox:t:dead}";
 
-fn red(from: u64, to: u64) -> Step {
+fn red(from: u64, to: u64) -> Transaction {
     step(from, to, vec![key("red", from, to, vec![set("color:red", &to.to_string())])])
 }
 
@@ -16,7 +16,7 @@ fn red(from: u64, to: u64) -> Step {
 async fn the_stored_format_is_the_documented_one() {
     let redis = Redis::start();
     let store = open(&at(redis.port));
-    commit(&store, &Step { letters: vec![put(letter(Some("blue"), 3, "broken"))], ..red(0, 10) }).await;
+    commit(&store, &Transaction { letters: vec![put(letter(Some("blue"), 3, "broken"))], ..red(0, 10) }).await;
     store.swap_control(Token::ABSENT, Token(2), "{}").await.unwrap();
 
     assert_eq!(redis.get("sluicebox:t:key:{red}").unwrap(), "\0\0\0\0\0\0\0\x0ared@10");
@@ -94,18 +94,21 @@ async fn expiries_are_set_removed_and_kept_within_what_redis_takes() {
 async fn a_full_redis_refuses_a_step_whole_and_still_lets_letters_be_discarded() {
     let redis = Redis::start();
     let store = open(&at(redis.port));
-    commit(&store, &Step { letters: vec![put(letter(Some("blue"), 3, "broken"))], ..red(0, 1) }).await;
+    commit(&store, &Transaction { letters: vec![put(letter(Some("blue"), 3, "broken"))], ..red(0, 1) }).await;
     assert!(store.lease(Token(1), Duration::from_secs(60)).await.unwrap());
     redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
 
     let writes = vec![Write::Delete { key: "color:red".into() }, set("color:other", "1")];
     let second =
-        Step { letters: vec![LetterOp::RemoveKey("blue".into())], ..step(1, 2, vec![key("red", 1, 2, writes)]) };
+        Transaction { letters: vec![LetterOp::RemoveKey("blue".into())], ..step(1, 2, vec![key("red", 1, 2, writes)]) };
     let error = store.commit(&second).await.unwrap_err().0;
     assert!(error.contains("out of memory") && error.contains(&redis.port.to_string()), "{error}");
     assert_eq!((redis.get("color:red").unwrap(), redis.query(&["XLEN", "sluicebox:t:dead"])), ("1".into(), 1));
     assert!(store.lease(Token(1), Duration::from_secs(60)).await.unwrap());
-    assert_eq!(commit(&store, &Step { letters: second.letters.clone(), ..Step::default() }).await, applied(0));
+    assert_eq!(
+        commit(&store, &Transaction { letters: second.letters.clone(), ..Transaction::default() }).await,
+        applied(0)
+    );
 
     redis.run(&["CONFIG", "SET", "maxmemory", "0"]);
     assert_eq!(commit(&store, &second).await, applied(0));
@@ -137,7 +140,7 @@ async fn a_step_that_lands_after_its_retry_and_the_next_step_is_refused() {
     let proxy = Proxy::start(redis.port);
     let store = open(&at(proxy.port));
     commit(&store, &red(0, 1)).await;
-    let held = Step { letters: vec![put(letter(Some("blue"), 3, "broken"))], ..red(1, 2) };
+    let held = Transaction { letters: vec![put(letter(Some("blue"), 3, "broken"))], ..red(1, 2) };
     proxy.hold_next("color:red");
     store.commit(&held).await.unwrap_err();
     assert_eq!(commit(&store, &held).await, applied(1));

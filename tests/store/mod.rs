@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use sluicebox::connector::redis::{RedisSettings, RedisStore};
 use sluicebox_actors::port::{
-    Committed, DeadLetter, Fence, KeyCommit, LetterOp, Message, PortResult, Position, StateSwap, Step, Store, Token,
-    Write,
+    Committed, DeadLetter, Fence, KeyCommit, LetterOp, Message, PortResult, Position, StateSwap, Store, Token,
+    Transaction, Write,
 };
 use tokio::time::{sleep, timeout};
 
@@ -28,10 +28,10 @@ fn at(port: u16) -> String {
 }
 
 /// Moves the fence of partition 0 from `from` to `to`, and its position to offset `to`.
-fn step(from: u64, to: u64, keys: Vec<KeyCommit>) -> Step {
+fn step(from: u64, to: u64, keys: Vec<KeyCommit>) -> Transaction {
     let position = Some(Position::starting_at(7, to as i64));
     let fences = vec![Fence { partition: 0, expected: Some(Token(from)), position }];
-    Step { token: Token(to), fences, keys, ..Step::default() }
+    Transaction { token: Token(to), fences, keys, ..Transaction::default() }
 }
 
 fn key(name: &str, from: u64, to: u64, writes: Vec<Write>) -> KeyCommit {
@@ -71,7 +71,7 @@ async fn versions(store: &dyn Store, keys: &[&str]) -> Vec<Option<u64>> {
 }
 
 /// A busy machine can miss the store's deadlines, and any step may be repeated.
-async fn commit(store: &dyn Store, step: &Step) -> Committed {
+async fn commit(store: &dyn Store, step: &Transaction) -> Committed {
     persist(async || store.commit(step).await).await
 }
 

@@ -5,7 +5,7 @@ use sluicebox_actors::port::Unavailable;
 use super::*;
 use crate::support::redis::{Redis, RedisCluster, RedisSentinel, RedisTls};
 
-fn colors(from: u64, to: u64) -> Step {
+fn colors(from: u64, to: u64) -> Transaction {
     let color = |name: &str| key(name, from, to, vec![set(&format!("color:{{{name}}}"), &to.to_string())]);
     step(from, to, ["red", "green", "blue", "grey", "pink", "cyan"].map(color).into())
 }
@@ -86,7 +86,8 @@ async fn tls_works_with_a_user_limited_to_our_keys() {
     let redis = RedisTls::start("~sluicebox:t:* ~color:* +@all -@dangerous");
     let store = open(&redis.settings());
     assert_eq!(persist(async || store.probe().await).await.refusal, None);
-    let first = Step { letters: vec![put(letter(None, 1, "broken"))], repaired: vec!["x".into()], ..colors(0, 1) };
+    let first =
+        Transaction { letters: vec![put(letter(None, 1, "broken"))], repaired: vec!["x".into()], ..colors(0, 1) };
     assert_eq!(commit(&store, &first).await, applied(1));
     assert!(store.lease(Token(1), Duration::from_secs(5)).await.unwrap());
     assert_eq!(store.take("geo", 1, Duration::from_secs(1), 1).await.unwrap().calls, 1);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::command::Command;
 use crate::flow::gate::Gate;
 use crate::port::{KeyName, Origin};
-use crate::rules::order::{Order, Place};
+use crate::rules::order::{HighWaterMarks, Recency};
 use crate::rules::spec::RulesSpec;
 use crate::view::RulesVersion;
 
@@ -27,7 +27,7 @@ pub struct Document {
     /// The file's rules, as they were last loaded.
     file_rules: Option<RulesSpec>,
     /// The control messages applied: those that set the gate, that set the rules, and that were invalid.
-    heard: [Order; 3],
+    heard: [HighWaterMarks; 3],
     /// Each with the revision that it came after.
     pub abandoned: Vec<(u64, KeyName)>,
 }
@@ -77,14 +77,15 @@ impl Document {
     }
 
     pub fn has_heard(&self, origin: &Origin) -> bool {
-        self.heard.iter().any(|order| matches!(order.place(origin, false), Place::Latest | Place::Seen))
+        self.heard.iter().any(|order| matches!(order.place(origin, false), Recency::Latest | Recency::Seen))
     }
 
     /// Applies a control message that it has not heard.
     pub fn hear(&mut self, origin: Origin, command: &Command, at: DateTime<Utc>) {
         // A queue can deliver an old message late, where a log's messages apply as they come.
         let mut is_current = |kind: usize| {
-            let is_current = origin.log != Origin::UNORDERED || self.heard[kind].place(&origin, false) == Place::Newer;
+            let is_current =
+                origin.log != Origin::UNORDERED || self.heard[kind].place(&origin, false) == Recency::Newer;
             is_current.then(|| self.heard[kind].advance(origin)).is_some()
         };
         let (gate, rules) = (command.gate.filter(|_| is_current(0)), command.rules.as_ref().filter(|_| is_current(1)));

@@ -8,7 +8,7 @@ use crate::flow::gate::Gate;
 use crate::fuzz::{self, Rng, pick};
 use crate::port::Origin;
 use crate::rules::key::KeyRule;
-use crate::rules::{Rules, Setting};
+use crate::rules::{CompileContext, Rules};
 
 const RULES: &str = r#"{"state": "PAUSED", "rules": {"watch": ["a.b"], "filter": "record.a != 1",
     "calls": {"c": {"endpoint": "e", "path": "/{{key}}", "cache": "1h", "query": {"q": "record.b"}},
@@ -17,7 +17,7 @@ const RULES: &str = r#"{"state": "PAUSED", "rules": {"watch": ["a.b"], "filter":
 
 #[test]
 fn a_damaged_message_opens_no_gate_and_what_it_sets_can_be_stored() {
-    let setting = Setting {
+    let setting = CompileContext {
         key: KeyRule::compile(None).unwrap(),
         endpoints: vec!["e".into()],
         hash_tags: false,

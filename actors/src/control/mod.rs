@@ -160,10 +160,10 @@ impl Control {
             tracing::info!("rules version {} is in force (from: {})", live.version, live.from);
         }
         {
-            let mut board = self.core.board.lock();
-            (board.status.gate, board.status.gate_reason, board.status.rules_version) =
+            let mut snapshot = self.core.snapshot.lock();
+            (snapshot.status.gate, snapshot.status.gate_reason, snapshot.status.rules_version) =
                 (gate, reason, document.rules_version());
-            (board.history, board.ruleset) = (document.history.clone(), self.ruleset.clone());
+            (snapshot.history, snapshot.ruleset) = (document.history.clone(), self.ruleset.clone());
         }
         let is_news = |revision: u64| before.as_ref().is_some_and(|before| revision >= before.revision);
         let abandon = document.abandoned.iter().filter(|(revision, _)| is_news(*revision)).map(|(_, key)| key.clone());

@@ -67,8 +67,8 @@ impl Instance {
 
     async fn rules(&self) -> (u64, Option<String>) {
         pass(1000).await;
-        let board = self.core.board.lock();
-        (board.status.rules_version, board.history[0].rules.filter.clone())
+        let snapshot = self.core.snapshot.lock();
+        (snapshot.status.rules_version, snapshot.history[0].rules.filter.clone())
     }
 }
 
@@ -157,7 +157,7 @@ fn live_rules_stay_until_the_file_changes_and_roll_back() {
             assert_eq!(instance.rules().await, expected);
         }
         assert!(matches!(instance.ask(Request::Rollback).await, Err(Error::Conflict(_))));
-        let history = Vec::from_iter(instance.core.board.lock().history.iter().map(|version| version.from.clone()));
+        let history = Vec::from_iter(instance.core.snapshot.lock().history.iter().map(|version| version.from.clone()));
         assert_eq!(history, ["rollback to version 1", "rollback to version 2", "file", "api", "file"]);
     });
 }

@@ -11,9 +11,9 @@ use futures_util::future::{AbortHandle, LocalBoxFuture, join};
 use tokio::sync::oneshot;
 
 use super::client::{Client, Outgoing};
-use super::{Asker, Perform, Reply};
+use super::{Asker, Reply, StartCall};
 use crate::flow::health::Fault;
-use crate::rules::decide::Ask;
+use crate::rules::decide::CallRequest;
 use crate::rules::request::{Request, Response};
 use crate::rules::state::CallFailure;
 use crate::ruleset::LiveCall;
@@ -59,12 +59,12 @@ type CallId = *const LiveCall;
 pub(super) struct Batcher(RefCell<BTreeMap<CallId, Gathering>>);
 
 impl Client {
-    pub(super) fn gather_for_key(self: &Rc<Self>, Perform { call, ask, key, cancelled, asker, .. }: Perform) {
+    pub(super) fn gather_for_key(self: &Rc<Self>, StartCall { call, ask, key, cancelled, asker, .. }: StartCall) {
         let sender = Sender::Key { asker, input: ask.input, cancelled: cancelled.handle() };
         self.gather(&call, Item { request: ask.request, key, poison: ask.poison, sender });
     }
 
-    pub(super) async fn gather_for_task(self: &Rc<Self>, call: &Arc<LiveCall>, ask: &Ask, key: u64) -> Reply {
+    pub(super) async fn gather_for_task(self: &Rc<Self>, call: &Arc<LiveCall>, ask: &CallRequest, key: u64) -> Reply {
         let (reply, answer) = oneshot::channel();
         self.gather(call, Item { request: ask.request.clone(), key, poison: ask.poison, sender: Sender::Task(reply) });
         match answer.await {

@@ -83,7 +83,7 @@ impl Cache {
     fn insert(&self, lookup: &Lookup, response: Response) {
         let mut state = self.state.lock();
         state.remove(lookup.request);
-        state.bytes += weight(&response);
+        state.bytes += size_bytes(&response);
         state.by_asker.insert((lookup.asker, lookup.request));
         state.entries.put(lookup.request, Entry { response, stored: Instant::now(), asker: lookup.asker });
         while state.bytes > self.max_bytes {
@@ -104,13 +104,13 @@ impl Cache {
 impl State {
     fn remove(&mut self, request: u128) {
         if let Some(entry) = self.entries.pop(&request) {
-            self.bytes -= weight(&entry.response);
+            self.bytes -= size_bytes(&entry.response);
             self.by_asker.remove(&(entry.asker, request));
         }
     }
 }
 
-fn weight(response: &Response) -> usize {
+fn size_bytes(response: &Response) -> usize {
     response.body.size() + ENTRY_OVERHEAD_BYTES
 }
 

@@ -8,10 +8,10 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::batch::Batcher;
 use super::limiter::Permit;
-use super::line::Line;
-use super::{Courier, SharedEndpoint, Traffic};
+use super::line::RequestQueue;
+use super::{ReplyCallback, SharedEndpoint, Traffic};
 use crate::blockers::backoff;
-use crate::flow::health::{Condition, Fault, Trial};
+use crate::flow::health::{Condition, Fault, RetryState};
 use crate::port::{Api, HttpRequest, HttpResponse, TransportError};
 use crate::rules::request::{Request, Response};
 use crate::rules::state::CallFailure;
@@ -27,8 +27,8 @@ pub(super) struct Client {
     pub endpoint: Arc<SharedEndpoint>,
     pub thread: usize,
     pub traffic: Arc<Traffic>,
-    pub courier: Courier,
-    pub line: Line,
+    pub reply_to: ReplyCallback,
+    pub line: RequestQueue,
     pub batcher: Batcher,
 }
 
@@ -44,21 +44,21 @@ pub(super) struct Outgoing<'a> {
     pub idempotency_key: Option<u128>,
 }
 
-pub(super) struct Setback {
+pub(super) struct AttemptError {
     pub fault: Fault,
     cause: String,
     is_overload: bool,
     was_closed: bool,
 }
 
-impl Setback {
+impl AttemptError {
     fn new(fault: Fault, cause: String) -> Self {
         Self { fault, cause, is_overload: false, was_closed: false }
     }
 }
 
-impl From<Setback> for CallFailure {
-    fn from(setback: Setback) -> Self {
+impl From<AttemptError> for CallFailure {
+    fn from(setback: AttemptError) -> Self {
         Self { poison: setback.fault == Fault::Transient, cause: setback.cause }
     }
 }
@@ -74,16 +74,16 @@ impl Client {
         outgoing: Outgoing<'_>,
         digest: Digest<'_, T>,
         place: &mut Option<Permit>,
-    ) -> Result<T, Setback> {
-        let (monitor, metrics) = (&outgoing.call.monitor, &outgoing.call.metrics);
-        let mut trial = Trial::new(outgoing.key, outgoing.records, self.endpoint.attempts, outgoing.poison);
+    ) -> Result<T, AttemptError> {
+        let (breaker, metrics) = (&outgoing.call.breaker, &outgoing.call.metrics);
+        let mut retry = RetryState::new(outgoing.key, outgoing.records, self.endpoint.attempts, outgoing.poison);
         let (mut gaps, mut closings) = (None, 0);
         loop {
             let (is_probe, mut permit) = match place.take() {
                 Some(permit) => (false, permit),
-                None => Box::pin(async { (monitor.turn(&trial).await, self.place().await) }).await,
+                None => Box::pin(async { (breaker.turn(&retry).await, self.place().await) }).await,
             };
-            if !is_probe && monitor.condition() != Condition::Up {
+            if !is_probe && breaker.condition() != Condition::Up {
                 continue;
             }
             if !self.endpoint.pace.is_free() && self.traffic.is_open() {
@@ -94,15 +94,15 @@ impl Client {
                 drop(permit);
                 return std::future::pending().await;
             };
-            let (sent_at, started) = (monitor.send(), Instant::now());
+            let (sent_at, started) = (breaker.send(), Instant::now());
             let result = self.attempt(outgoing, closings > 0).await;
             metrics.duration.observe(started.elapsed().as_secs_f64());
             let setback = match result
-                .and_then(|response| digest(response).map_err(|cause| Setback::new(Fault::Unusable, cause)))
+                .and_then(|response| digest(response).map_err(|cause| AttemptError::new(Fault::Unusable, cause)))
             {
                 Ok(response) => {
                     metrics.succeeded.inc();
-                    monitor.succeeded(sent_at);
+                    breaker.succeeded(sent_at);
                     permit.coped = Some(true);
                     *place = Some(permit);
                     return Ok(response);
@@ -111,7 +111,7 @@ impl Client {
             };
             metrics.failed.inc();
             // A record that always times out says nothing about the load.
-            if setback.is_overload && (trial.is_untried() || setback.fault == Fault::Throttled) {
+            if setback.is_overload && (retry.is_untried() || setback.fault == Fault::Throttled) {
                 permit.coped = Some(false);
             }
             drop((permit, on_the_wire));
@@ -119,19 +119,19 @@ impl Client {
             if setback.was_closed && closings <= IMMEDIATE_RETRIES {
                 continue;
             }
-            if monitor.failed(&mut trial, setback.fault, &setback.cause) {
+            if breaker.failed(&mut retry, setback.fault, &setback.cause) {
                 return Err(setback);
             }
-            if monitor.condition() == Condition::Up {
+            if breaker.condition() == Condition::Up {
                 let gap = gaps.get_or_insert_with(|| Box::new(backoff(LONGEST_RETRY_GAP))).next();
                 Box::pin(sleep(gap.unwrap_or_default())).await;
             }
         }
     }
 
-    async fn attempt(&self, outgoing: Outgoing<'_>, on_new_connection: bool) -> Result<Response, Setback> {
+    async fn attempt(&self, outgoing: Outgoing<'_>, on_new_connection: bool) -> Result<Response, AttemptError> {
         let SharedEndpoint { timeout: limit, name, pace, .. } = &*self.endpoint;
-        let request = outgoing.request.map_err(|cause| Setback::new(Fault::Permanent, cause.into()))?;
+        let request = outgoing.request.map_err(|cause| AttemptError::new(Fault::Permanent, cause.into()))?;
         let request =
             HttpRequest { request, accept: &outgoing.call.call.accept, idempotency_key: outgoing.idempotency_key };
         let sending = if on_new_connection { self.api.resend(request) } else { self.api.send(request) };
@@ -141,16 +141,19 @@ impl Client {
                 let fault =
                     if matches!(error, TransportError::Unusable(_)) { Fault::Permanent } else { Fault::Transient };
                 let was_closed = matches!(error, TransportError::Closed);
-                return Err(Setback { was_closed, ..Setback::new(fault, format!("endpoint `{name}`: {error}")) });
+                return Err(AttemptError {
+                    was_closed,
+                    ..AttemptError::new(fault, format!("endpoint `{name}`: {error}"))
+                });
             }
             Err(_) => {
                 let cause = format!("endpoint `{name}` did not answer within {limit:?}");
-                return Err(Setback { is_overload: true, ..Setback::new(Fault::Transient, cause) });
+                return Err(AttemptError { is_overload: true, ..AttemptError::new(Fault::Transient, cause) });
             }
         };
         let HttpResponse { status, is_json, retry_after, body } = response;
         if (200..300).contains(&status) || outgoing.call.call.accept.contains(&status) {
-            return Response::parse(status, is_json, &body).map_err(|cause| Setback::new(Fault::Unusable, cause));
+            return Response::parse(status, is_json, &body).map_err(|cause| AttemptError::new(Fault::Unusable, cause));
         }
         let fault = Fault::of_status(status);
         if let Some(delay) = retry_after.filter(|_| fault != Fault::Permanent) {
@@ -167,6 +170,6 @@ impl Client {
             ),
         };
         let cause = format!("endpoint `{name}` answered {status}{detail}");
-        Err(Setback { is_overload: matches!(status, 429 | 503), ..Setback::new(fault, cause) })
+        Err(AttemptError { is_overload: matches!(status, 429 | 503), ..AttemptError::new(fault, cause) })
     }
 }

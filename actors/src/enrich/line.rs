@@ -9,12 +9,12 @@ use std::rc::Rc;
 
 use tokio::sync::oneshot;
 
-use super::Perform;
+use super::StartCall;
 use super::client::Client;
 use super::limiter::Permit;
 
 #[derive(Default)]
-pub(super) struct Line {
+pub(super) struct RequestQueue {
     waiting: RefCell<VecDeque<Waiter>>,
     /// A task is fetching places for those who wait.
     is_served: Cell<bool>,
@@ -22,7 +22,7 @@ pub(super) struct Line {
 
 #[allow(clippy::large_enum_variant)] // Nearly all are the large one.
 pub(super) enum Waiter {
-    Call(Perform),
+    Call(StartCall),
     /// What already has a task of its own: a retry, a batch, or a call that the cache could not answer.
     Task(oneshot::Sender<Permit>),
 }
@@ -36,7 +36,7 @@ impl Waiter {
     }
 }
 
-impl Line {
+impl RequestQueue {
     pub fn clear(&self) {
         self.waiting.take();
     }

@@ -5,12 +5,12 @@
 //! record. A call ends only with an answer, a failure that is the record's own fault, or its Key's loss of interest.
 
 mod batch;
+pub(crate) mod breaker;
 pub(crate) mod cache;
 mod client;
 pub mod http;
 mod limiter;
 mod line;
-pub(crate) mod monitor;
 mod pace;
 #[cfg(test)]
 mod tests;
@@ -26,7 +26,7 @@ use futures_util::future::{AbortRegistration, Abortable};
 use crate::blockers::Blockers;
 use crate::flow::health::Condition;
 use crate::port::{Api, Store};
-use crate::rules::decide::{Answer, Ask};
+use crate::rules::decide::{CallRequest, CallResult};
 use crate::rules::json;
 use crate::rules::request::Response;
 use crate::rules::state::CallFailure;
@@ -36,7 +36,7 @@ use cache::{Cache, Lookup};
 use client::{Client, Outgoing};
 use limiter::{Limiter, Permit};
 use line::Waiter;
-use pace::{Counted, Pace};
+use pace::{Counted, RateLimiter};
 
 type Reply = Result<Response, CallFailure>;
 
@@ -45,7 +45,7 @@ pub(crate) struct SharedEndpoint {
     pub name: String,
     pub max_in_flight: usize,
     pub limiter: Arc<Limiter>,
-    pub pace: Pace,
+    pub pace: RateLimiter,
     timeout: Duration,
     attempts: u32,
     cache: Arc<Cache>,
@@ -64,7 +64,7 @@ impl SharedEndpoint {
             name: name.into(),
             max_in_flight: endpoint.max_in_flight,
             limiter: Arc::new(Limiter::new(endpoint.max_in_flight, threads)),
-            pace: Pace::new(name, &endpoint.rate_limit, store, blockers),
+            pace: RateLimiter::new(name, &endpoint.rate_limit, store, blockers),
             timeout: endpoint.timeout,
             attempts: endpoint.attempts,
             cache,
@@ -97,9 +97,9 @@ impl Traffic {
 
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(crate) struct Perform {
+pub(crate) struct StartCall {
     pub call: Arc<LiveCall>,
-    pub ask: Ask,
+    pub ask: CallRequest,
     /// A hash of the record's key.
     pub key: u64,
     pub idempotency_key: u128,
@@ -122,11 +122,11 @@ pub(crate) struct Asker {
 #[rtype(result = "()")]
 pub(crate) struct Answered {
     pub work: u64,
-    pub answer: Answer,
+    pub answer: CallResult,
 }
 
 /// Takes an answer to the Key in a slot.
-type Courier = Box<dyn Fn(usize, Answered)>;
+type ReplyCallback = Box<dyn Fn(usize, Answered)>;
 
 pub(crate) struct Enrich(Rc<Client>);
 
@@ -136,10 +136,10 @@ impl Enrich {
         endpoint: Arc<SharedEndpoint>,
         thread: usize,
         traffic: Arc<Traffic>,
-        courier: Courier,
+        reply_to: ReplyCallback,
     ) -> Self {
         let (line, batcher) = Default::default();
-        Self(Rc::new(Client { api, endpoint, thread, traffic, courier, line, batcher }))
+        Self(Rc::new(Client { api, endpoint, thread, traffic, reply_to, line, batcher }))
     }
 }
 
@@ -151,12 +151,12 @@ impl Actor for Enrich {
     }
 }
 
-impl Handler<Perform> for Enrich {
+impl Handler<StartCall> for Enrich {
     type Result = ();
 
-    fn handle(&mut self, perform: Perform, _: &mut Context<Self>) {
-        let LiveCall { call, monitor, .. } = &*perform.call;
-        if call.cache.is_some() || (call.batch.is_none() && monitor.condition() != Condition::Up) {
+    fn handle(&mut self, perform: StartCall, _: &mut Context<Self>) {
+        let LiveCall { call, breaker, .. } = &*perform.call;
+        if call.cache.is_some() || (call.batch.is_none() && breaker.condition() != Condition::Up) {
             // It waits for no place yet: the cache may answer it, or it needs a turn to probe first.
             let client = self.0.clone();
             actix::spawn(async move { drop(client.perform(perform, None).await) });
@@ -170,8 +170,8 @@ impl Handler<Perform> for Enrich {
 
 impl Client {
     /// Makes a call and answers its Key, unless that loses interest. Returns the place if it still has it.
-    async fn perform(self: &Rc<Self>, perform: Perform, mut place: Option<Permit>) -> Option<Permit> {
-        let Perform { call, ask, key, idempotency_key, refresh, cancelled, asker } = perform;
+    async fn perform(self: &Rc<Self>, perform: StartCall, mut place: Option<Permit>) -> Option<Permit> {
+        let StartCall { call, ask, key, idempotency_key, refresh, cancelled, asker } = perform;
         let outgoing = Outgoing {
             call: &call,
             request: Ok(&ask.request),
@@ -204,7 +204,7 @@ impl Client {
         if let Ok(response) = &reply {
             call.note_reply(response.body.size());
         }
-        let answer = Answer { input, reply, at_ms: chrono::Utc::now().timestamp_millis() };
-        (self.courier)(slot, Answered { work, answer });
+        let answer = CallResult { input, reply, at_ms: chrono::Utc::now().timestamp_millis() };
+        (self.reply_to)(slot, Answered { work, answer });
     }
 }

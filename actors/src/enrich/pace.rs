@@ -14,7 +14,7 @@ use crate::port::Store;
 /// A mistaken header must not stop the pipeline for days.
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 
-pub struct Pace {
+pub struct RateLimiter {
     /// Names the endpoint.
     name: String,
     /// Longest period first: a short window's share is used as soon as it is taken.
@@ -33,7 +33,7 @@ struct Allowance {
     is_last: bool,
 }
 
-impl Pace {
+impl RateLimiter {
     pub fn new(name: &str, limits: &[RateLimit], store: Arc<dyn Store>, blockers: Blockers) -> Self {
         let mut limits = limits.to_vec();
         limits.sort_by_key(|limit| std::cmp::Reverse(limit.window().length));

@@ -33,8 +33,8 @@ impl Rig {
         let core = core(settings, store, FakeSource::new());
         let call = ruleset(&core, &core.settings.rules).calls[0].clone();
         let (traffic, (reply_to, answers)) = (Arc::<Traffic>::default(), probe());
-        let courier = Box::new(move |_, answered| reply_to.do_send(answered));
-        let enrich = Enrich::new(api.clone(), core.endpoints[0].clone(), 0, traffic.clone(), courier).start();
+        let reply_to = Box::new(move |_, answered| reply_to.do_send(answered));
+        let enrich = Enrich::new(api.clone(), core.endpoints[0].clone(), 0, traffic.clone(), reply_to).start();
         Self { core, enrich, call, traffic, answers }
     }
 
@@ -42,8 +42,8 @@ impl Rig {
         let request = Request::new("POST", "", Some(Value::json(&body.to_string())));
         let (cancel, cancelled) = AbortHandle::new_pair();
         let (call, asker) = (self.call.clone(), Asker { slot: 0, work: key });
-        let ask = Ask { call: 0, input: 0, request, poison };
-        self.enrich.do_send(Perform { call, ask, key, idempotency_key: 0, refresh, cancelled, asker });
+        let ask = CallRequest { call: 0, input: 0, request, poison };
+        self.enrich.do_send(StartCall { call, ask, key, idempotency_key: 0, refresh, cancelled, asker });
         cancel
     }
 
@@ -76,7 +76,7 @@ fn an_outage_kills_nothing_and_only_probes_go_out() {
         rig.ask(0..1000);
         pass(600_000).await;
         assert!(rig.answers.all().await.is_empty() && api.count() < 1100, "{}", api.count());
-        assert!(rig.call.monitor.complaint().unwrap().contains("refused"));
+        assert!(rig.call.breaker.complaint().unwrap().contains("refused"));
         is_up.set(true);
         let recovered = Instant::now();
         assert!(rig.failures(1000).await.is_empty() && recovered.elapsed().as_secs() < 5);
@@ -104,7 +104,7 @@ fn a_refusing_api_kills_twenty_keys_and_holds_the_rest_until_one_gets_through() 
         let mut rig = Rig::new("", "", &api);
         rig.ask(0..60);
         pass(60_000).await;
-        assert_eq!((rig.answers.all().await.len(), rig.call.monitor.condition()), (20, Condition::Broken));
+        assert_eq!((rig.answers.all().await.len(), rig.call.breaker.condition()), (20, Condition::Broken));
         rig.ask([999]);
         assert_eq!(rig.failures(41).await.len(), 40);
     });
@@ -270,7 +270,7 @@ fn replies_that_the_rules_cannot_use_are_not_cached_and_break_the_call() {
             (0..100).for_each(|key| drop(rig.ask_with(key * 100, key % 9 + 1, false, false)));
             pass(60_000).await;
             assert_eq!(
-                (rig.answers.all().await.len(), rig.call.monitor.condition()),
+                (rig.answers.all().await.len(), rig.call.breaker.condition()),
                 (dead, Condition::Broken),
                 "{call}"
             );

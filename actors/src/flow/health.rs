@@ -61,7 +61,7 @@ impl Fault {
 
 /// One request's history, over all its attempts.
 #[derive(Debug, Clone)]
-pub struct Trial {
+pub struct RetryState {
     key: u64,
     /// A batch of several that fails is split, so its failure need not be proven and counts against no key.
     records: usize,
@@ -75,7 +75,7 @@ pub struct Trial {
     counted_after: Option<u64>,
 }
 
-impl Trial {
+impl RetryState {
     pub fn new(key: u64, records: usize, attempts: u32, poison: bool) -> Self {
         Self {
             key,
@@ -130,30 +130,30 @@ impl Health {
     }
 
     /// Tells whether the request dies of this failure, rather than being tried again.
-    pub fn failed(&mut self, trial: &mut Trial, fault: Fault) -> bool {
-        trial.is_tried = true;
-        let evidence = fault != Fault::Throttled && self.served_at > *trial.first_failed_at.get_or_insert(self.clock);
+    pub fn failed(&mut self, retry: &mut RetryState, fault: Fault) -> bool {
+        retry.is_tried = true;
+        let evidence = fault != Fault::Throttled && self.served_at > *retry.first_failed_at.get_or_insert(self.clock);
         match fault {
-            Fault::Permanent if trial.records > 1 => return true,
+            Fault::Permanent if retry.records > 1 => return true,
             Fault::Permanent | Fault::Unusable => {
                 let keys =
-                    (0..trial.records.min(BROKEN_AFTER_KEYS) as u64).map(|number| trial.key.wrapping_add(number));
+                    (0..retry.records.min(BROKEN_AFTER_KEYS) as u64).map(|number| retry.key.wrapping_add(number));
                 return evidence || keys.filter(|&key| self.streak.admits(key)).count() > 0;
             }
             Fault::Transient | Fault::Throttled => {}
         }
-        let suspect = evidence || trial.poison;
+        let suspect = evidence || retry.poison;
         if (!suspect || fault == Fault::Throttled)
-            && trial.counted_after.replace(self.successes) != Some(self.successes)
+            && retry.counted_after.replace(self.successes) != Some(self.successes)
         {
             self.unexplained += 1;
         }
         if fault == Fault::Transient && self.condition() == Condition::Up {
-            trial.lives = trial.lives.saturating_sub(1);
+            retry.lives = retry.lives.saturating_sub(1);
         }
         let is_guilty =
-            if trial.records > 1 { self.condition() == Condition::Up } else { suspect && self.unexplained == 0 };
-        fault == Fault::Transient && trial.lives == 0 && is_guilty
+            if retry.records > 1 { self.condition() == Condition::Up } else { suspect && self.unexplained == 0 };
+        fault == Fault::Transient && retry.lives == 0 && is_guilty
     }
 }
 
@@ -161,9 +161,9 @@ impl Health {
 mod tests {
     use super::*;
 
-    fn fail(health: &mut Health, trial: &mut Trial, fault: Fault) -> bool {
+    fn fail(health: &mut Health, retry: &mut RetryState, fault: Fault) -> bool {
         health.send();
-        health.failed(trial, fault)
+        health.failed(retry, fault)
     }
 
     fn serve(health: &mut Health) {
@@ -173,59 +173,59 @@ mod tests {
 
     #[test]
     fn a_record_dies_after_its_attempts_only_with_evidence() {
-        let (mut health, mut trial) = (Health::default(), Trial::new(1, 1, 3, false));
-        assert!(!fail(&mut health, &mut trial, Fault::Transient));
+        let (mut health, mut retry) = (Health::default(), RetryState::new(1, 1, 3, false));
+        assert!(!fail(&mut health, &mut retry, Fault::Transient));
         serve(&mut health);
-        assert!(!fail(&mut health, &mut trial, Fault::Transient));
-        assert!(fail(&mut health, &mut trial, Fault::Transient));
+        assert!(!fail(&mut health, &mut retry, Fault::Transient));
+        assert!(fail(&mut health, &mut retry, Fault::Transient));
 
-        let mut alone = Trial::new(2, 1, 3, false);
+        let mut alone = RetryState::new(2, 1, 3, false);
         assert!((0..100).all(|_| !fail(&mut health, &mut alone, Fault::Transient)));
     }
 
     #[test]
     fn a_slow_reply_from_before_the_failure_and_a_429_are_no_evidence() {
-        let (mut health, mut trial) = (Health::default(), Trial::new(1, 1, 2, false));
+        let (mut health, mut retry) = (Health::default(), RetryState::new(1, 1, 2, false));
         let early = health.send();
-        fail(&mut health, &mut trial, Fault::Transient);
+        fail(&mut health, &mut retry, Fault::Transient);
         health.succeeded(early);
-        assert!((0..10).all(|_| !fail(&mut health, &mut trial, Fault::Transient)));
+        assert!((0..10).all(|_| !fail(&mut health, &mut retry, Fault::Transient)));
         for _ in 0..10 {
             serve(&mut health);
-            assert!(!fail(&mut health, &mut trial, Fault::Throttled));
+            assert!(!fail(&mut health, &mut retry, Fault::Throttled));
         }
     }
 
     #[test]
     fn a_success_after_a_429_is_no_evidence_in_a_later_outage() {
-        let (mut health, mut trial) = (Health::default(), Trial::new(1, 1, 2, false));
-        fail(&mut health, &mut trial, Fault::Throttled);
+        let (mut health, mut retry) = (Health::default(), RetryState::new(1, 1, 2, false));
+        fail(&mut health, &mut retry, Fault::Throttled);
         serve(&mut health);
-        assert!((0..10).all(|_| !fail(&mut health, &mut trial, Fault::Transient)));
+        assert!((0..10).all(|_| !fail(&mut health, &mut retry, Fault::Transient)));
     }
 
     #[test]
     fn an_outage_spares_suspects_and_poison_keys_too() {
-        let (mut health, mut suspect) = (Health::default(), Trial::new(1, 1, 2, false));
+        let (mut health, mut suspect) = (Health::default(), RetryState::new(1, 1, 2, false));
         fail(&mut health, &mut suspect, Fault::Transient);
         serve(&mut health);
         for key in 2..7 {
-            fail(&mut health, &mut Trial::new(key, 1, 2, false), Fault::Transient);
+            fail(&mut health, &mut RetryState::new(key, 1, 2, false), Fault::Transient);
         }
         assert_eq!(health.condition(), Condition::Down);
         assert!((0..10).all(|_| !fail(&mut health, &mut suspect, Fault::Transient)));
-        assert!(!fail(&mut health, &mut Trial::new(9, 1, 5, true), Fault::Transient));
+        assert!(!fail(&mut health, &mut RetryState::new(9, 1, 5, true), Fault::Transient));
         serve(&mut health);
         assert_eq!(health.condition(), Condition::Up);
-        assert!(fail(&mut health, &mut Trial::new(9, 1, 5, true), Fault::Transient));
+        assert!(fail(&mut health, &mut RetryState::new(9, 1, 5, true), Fault::Transient));
     }
 
     #[test]
     fn twenty_refused_keys_in_a_row_break_the_call_until_one_gets_through() {
         let mut health = Health::default();
-        let refuse = |health: &mut Health, key| fail(health, &mut Trial::new(key, 1, 5, false), Fault::Permanent);
+        let refuse = |health: &mut Health, key| fail(health, &mut RetryState::new(key, 1, 5, false), Fault::Permanent);
         assert!((0..100).all(|_| refuse(&mut health, 0)) && (1..20).all(|key| refuse(&mut health, key)));
-        let mut waiting = Trial::new(20, 1, 5, false);
+        let mut waiting = RetryState::new(20, 1, 5, false);
         assert!(!fail(&mut health, &mut waiting, Fault::Permanent));
         assert_eq!(health.condition(), Condition::Broken);
         serve(&mut health);

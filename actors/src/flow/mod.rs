@@ -3,8 +3,8 @@
 pub mod concurrency;
 pub mod gate;
 pub mod health;
+pub mod in_flight;
 pub mod kept;
-pub mod ledger;
 pub mod position;
 pub mod rate;
 pub mod run;

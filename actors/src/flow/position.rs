@@ -79,10 +79,10 @@ impl Position {
     }
 
     /// Fits the position to a log that now holds `held`, and tells what had to give.
-    pub fn reconcile(&mut self, topic_id: u64, held: Range<Offset>) -> Option<Upset> {
+    pub fn reconcile(&mut self, topic_id: u64, held: Range<Offset>) -> Option<OffsetReset> {
         if self.topic_id != topic_id {
             *self = Self::starting_at(topic_id, held.start);
-            return Some(Upset::Recreated);
+            return Some(OffsetReset::Recreated);
         }
         if self.end() > held.end {
             let was = self.end();
@@ -90,12 +90,12 @@ impl Position {
             self.replay_end = 0;
             self.truncations += 1;
             self.finish(0..held.start);
-            return Some(Upset::Truncated { from: was, to: held.end });
+            return Some(OffsetReset::Truncated { from: was, to: held.end });
         }
         let lost: Offset = self.finished.gaps(&(0..held.start)).map(|gap| gap.end - gap.start).sum();
         let from = self.offset();
         self.finish(0..held.start);
-        (lost > 0).then_some(Upset::Expired { offsets: from..held.start, lost: lost.unsigned_abs() })
+        (lost > 0).then_some(OffsetReset::Expired { offsets: from..held.start, lost: lost.unsigned_abs() })
     }
 }
 
@@ -107,7 +107,7 @@ pub struct Progress {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Upset {
+pub enum OffsetReset {
     Recreated,
     Truncated { from: Offset, to: Offset },
     Expired { offsets: Range<Offset>, lost: u64 },
@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn retention_counts_only_the_unfinished_offsets_as_lost() {
         let mut position = position(&[0..10, 12..14], &[]);
-        assert_eq!(position.reconcile(7, 20..30), Some(Upset::Expired { offsets: 10..20, lost: 8 }));
+        assert_eq!(position.reconcile(7, 20..30), Some(OffsetReset::Expired { offsets: 10..20, lost: 8 }));
         assert_eq!(position.offset(), 20);
         assert_eq!(position.reconcile(7, 20..30), None);
     }
@@ -153,8 +153,8 @@ mod tests {
     fn reused_offsets_belong_to_another_log() {
         let before = position(&[0..10], &[]);
         let (mut recreated, mut truncated) = (before.clone(), before.clone());
-        assert_eq!(recreated.reconcile(99, 0..50), Some(Upset::Recreated));
-        assert_eq!(truncated.reconcile(7, 0..4), Some(Upset::Truncated { from: 10, to: 4 }));
+        assert_eq!(recreated.reconcile(99, 0..50), Some(OffsetReset::Recreated));
+        assert_eq!(truncated.reconcile(7, 0..4), Some(OffsetReset::Truncated { from: 10, to: 4 }));
         assert_eq!((recreated.offset(), truncated.offset()), (0, 4));
         assert!(recreated.log() != before.log() && truncated.log() != before.log());
     }

@@ -15,8 +15,8 @@ pub struct Run {
 }
 
 impl Run {
-    pub fn begin(fingerprint: u64, origin: Origin, serial: u64) -> Self {
-        Self { fingerprint, last: origin, since: serial, is_settled: false }
+    pub fn begin(fingerprint: u64, origin: Origin, sequence: u64) -> Self {
+        Self { fingerprint, last: origin, since: sequence, is_settled: false }
     }
 
     /// Takes a record in, if it belongs. A run that began before serial `rules_since` ran under other rules.
@@ -32,9 +32,9 @@ impl Run {
         belongs
     }
 
-    /// Notes that the key has settled on record `serial`.
-    pub fn settle(&mut self, serial: u64) {
-        self.is_settled |= serial >= self.since;
+    /// Notes that the key has settled on record `sequence`.
+    pub fn settle(&mut self, sequence: u64) {
+        self.is_settled |= sequence >= self.since;
     }
 
     pub fn is_settled(&self) -> bool {

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use crate::flow::position::{Position, Upset};
+use crate::flow::position::{OffsetReset, Position};
 use crate::pipeline::{Core, Replay};
-use crate::port::{Committed, Fence, Landmark, Offsets, Partition, PortResult, SourceKind, Step, Token, Unavailable};
+use crate::port::{
+    Committed, Fence, OffsetSpec, Offsets, Partition, PortResult, SourceKind, Token, Transaction, Unavailable,
+};
 use crate::view::Role;
-use crate::writer::Claim;
+use crate::writer::PartitionOwnership;
 
 /// A standby takes over this long after the leader was last heard from.
 pub const LEASE: Duration = Duration::from_secs(5);
@@ -21,17 +23,17 @@ type Stored = BTreeMap<Partition, (Token, Option<Position>)>;
 
 /// Waits until this instance may work on `partitions`. Returns its claim, and the count of dead letters.
 /// `has_run` says that it has held a claim before.
-pub async fn take(core: &Core, topic_id: u64, partitions: &[Partition], has_run: bool) -> (Claim, u64) {
+pub async fn take(core: &Core, topic_id: u64, partitions: &[Partition], has_run: bool) -> (PartitionOwnership, u64) {
     loop {
         let attempt = core.blockers.persist("partitions", || try_take(core, topic_id, partitions, has_run)).await;
         {
-            let mut board = core.board.lock();
-            board.halted = matches!(attempt, Err(Obstacle::Emptied)).then_some(EMPTIED);
-            core.blockers.update("position", board.halted.map(Into::into));
+            let mut snapshot = core.snapshot.lock();
+            snapshot.halted = matches!(attempt, Err(Obstacle::Emptied)).then_some(EMPTIED);
+            core.blockers.update("position", snapshot.halted.map(Into::into));
             match attempt {
                 Ok(taken) => return taken,
-                Err(Obstacle::Leader) => board.status.role = Role::Standby,
-                Err(Obstacle::Emptied) => board.status.role = Role::Active,
+                Err(Obstacle::Leader) => snapshot.status.role = Role::Standby,
+                Err(Obstacle::Emptied) => snapshot.status.role = Role::Active,
                 Err(Obstacle::Race) => {}
             }
         }
@@ -50,12 +52,13 @@ async fn try_take(
     topic_id: u64,
     partitions: &[Partition],
     has_run: bool,
-) -> PortResult<Result<(Claim, u64), Obstacle>> {
+) -> PortResult<Result<(PartitionOwnership, u64), Obstacle>> {
     let Core { store, source, .. } = core;
     if core.needs_lease() && !store.lease(core.instance, LEASE).await? {
         return Ok(Err(Obstacle::Leader));
     }
-    let mut claim = Claim { stores_positions: source.kind() == SourceKind::Log, ..Claim::default() };
+    let mut claim =
+        PartitionOwnership { stores_positions: source.kind() == SourceKind::Log, ..PartitionOwnership::default() };
     claim.positions = partitions.iter().map(|&partition| (partition, Position::starting_at(topic_id, 0))).collect();
     if !claim.stores_positions {
         // Instances that share a queue fence no partition: each key's own version keeps them apart.
@@ -67,8 +70,8 @@ async fn try_take(
     let stored = store.positions().await?;
     if stored.values().all(|(_, position)| position.is_none()) {
         // The group gets its first offsets a second after the start, and starting anew could pass records over.
-        let would_skip = has_run && core.settings.start != Landmark::Earliest;
-        if would_skip || !source.locate(Landmark::Committed).await?.is_empty() {
+        let would_skip = has_run && core.settings.start != OffsetSpec::Earliest;
+        if would_skip || !source.locate(OffsetSpec::Committed).await?.is_empty() {
             // Unless another instance has just begun, and mirrored its start.
             let is_empty = store.positions().await?.values().all(|(_, position)| position.is_none());
             return Ok(Err(if is_empty { Obstacle::Emptied } else { Obstacle::Race }));
@@ -85,23 +88,23 @@ async fn try_take(
     let seized = seize(partitions);
     store.commit(&seized).await?;
     let mut stored = store.positions().await?;
-    let (earliest, latest) = (source.locate(Landmark::Earliest).await?, source.locate(Landmark::Latest).await?);
+    let (earliest, latest) = (source.locate(OffsetSpec::Earliest).await?, source.locate(OffsetSpec::Latest).await?);
     if stored.values().all(|(_, position)| position.is_none()) {
         return Ok(Err(Obstacle::Race));
     }
-    let mut upsets = Vec::new();
+    let mut resets = Vec::new();
     for (&partition, position) in &mut claim.positions {
         let held = earliest.get(&partition).zip(latest.get(&partition)).map(|(&from, &to)| from..to);
         let held = held.ok_or_else(|| Unavailable(format!("the topic has no partition {partition}")))?;
         let (fence, found) = stored.entry(partition).or_default();
         *position = found.take().unwrap_or_else(|| Position::starting_at(topic_id, held.start));
         *fence = seized.token;
-        upsets.extend(position.reconcile(topic_id, held).map(|upset| (partition, upset)));
+        resets.extend(position.reconcile(topic_id, held).map(|reset| (partition, reset)));
     }
     let step = replace(&stored, claim.positions.clone());
     claim.fence = Some(step.token);
     let taken = applied(store.commit(&step).await?);
-    upsets.into_iter().filter(|_| taken.is_ok()).for_each(|(partition, upset)| report(core, partition, upset));
+    resets.into_iter().filter(|_| taken.is_ok()).for_each(|(partition, reset)| report(core, partition, reset));
     Ok(taken.map(|dead_letters| (claim, dead_letters)))
 }
 
@@ -110,27 +113,29 @@ fn applied(committed: Committed) -> Result<u64, Obstacle> {
 }
 
 /// Takes partitions from whoever holds them.
-fn seize(partitions: &[Partition]) -> Step {
+fn seize(partitions: &[Partition]) -> Transaction {
     let fences = partitions.iter().map(|&partition| Fence { partition, expected: None, position: None });
-    Step { token: Token::fresh(), fences: fences.collect(), ..Step::default() }
+    Transaction { token: Token::fresh(), fences: fences.collect(), ..Transaction::default() }
 }
 
 /// Stores positions, if their fences still are as in `stored`.
-fn replace(stored: &Stored, positions: impl IntoIterator<Item = (Partition, Position)>) -> Step {
+fn replace(stored: &Stored, positions: impl IntoIterator<Item = (Partition, Position)>) -> Transaction {
     let fence = |(partition, position)| {
         let expected = stored.get(&partition).map_or(Token::ABSENT, |(fence, _)| *fence);
         Fence { partition, expected: Some(expected), position: Some(position) }
     };
-    Step { token: Token::fresh(), fences: positions.into_iter().map(fence).collect(), ..Step::default() }
+    Transaction { token: Token::fresh(), fences: positions.into_iter().map(fence).collect(), ..Transaction::default() }
 }
 
-fn report(core: &Core, partition: Partition, upset: Upset) {
-    match upset {
-        Upset::Recreated => tracing::warn!("partition {partition}: the topic is a new one, and is read from its start"),
-        Upset::Truncated { from, to } => {
+fn report(core: &Core, partition: Partition, reset: OffsetReset) {
+    match reset {
+        OffsetReset::Recreated => {
+            tracing::warn!("partition {partition}: the topic is a new one, and is read from its start")
+        }
+        OffsetReset::Truncated { from, to } => {
             tracing::warn!("partition {partition} lost its tail: offset {from} went back to {to}")
         }
-        Upset::Expired { offsets, lost } => {
+        OffsetReset::Expired { offsets, lost } => {
             core.metrics.expired_offsets.inc_by(lost);
             tracing::warn!("partition {partition}: a gap: retention removed {lost} unread offsets in {offsets:?}");
         }
@@ -140,9 +145,9 @@ fn report(core: &Core, partition: Partition, upset: Upset) {
 /// Moves every partition's position back, from any instance. The owners find themselves fenced, and read from there.
 pub async fn replay(core: &Core, topic_id: u64, from: Replay) -> PortResult<()> {
     let Core { store, source, .. } = core;
-    let earliest = source.locate(Landmark::Earliest).await?;
+    let earliest = source.locate(OffsetSpec::Earliest).await?;
     let starts = match from {
-        Replay::From(landmark) => source.locate(landmark).await?,
+        Replay::From(spec) => source.locate(spec).await?,
         Replay::Skipped => Offsets::new(),
     };
     // Each round stops the owners, and they are slower to come back than this is to finish.

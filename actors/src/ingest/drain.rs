@@ -39,8 +39,8 @@ impl Ingest {
         let (Some(drain), now) = (&mut self.drain, Instant::now()) else { return };
         if let Some(session) = &mut self.session {
             // Requests on the wire are paid for, so they are awaited. Those that would only start now are not.
-            let is_quiet =
-                session.ledger.records() == 0 || (now >= drain.began + DRAIN_GRACE && session.shared.traffic.close());
+            let is_quiet = session.in_flight.records() == 0
+                || (now >= drain.began + DRAIN_GRACE && session.shared.traffic.close());
             if drain.closing.is_none() && (is_quiet || now >= drain.deadline) {
                 drain.closing = Some((now, false));
             }

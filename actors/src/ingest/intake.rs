@@ -15,7 +15,7 @@ impl Ingest {
         self.take_records(ctx);
         self.publish();
         let Some(session) = &self.session else { return };
-        let is_finished = session.is_caught_up() && session.ledger.records() == 0;
+        let is_finished = session.is_caught_up() && session.in_flight.records() == 0;
         match &session.reading {
             Reading::Ended(result) if is_finished && !session.has_news && !session.is_checkpointing() => {
                 self.end(result.clone().map_err(|error| error.0));
@@ -72,7 +72,7 @@ impl Ingest {
         let Some(session) = self.session.as_ref().filter(|_| !std::mem::replace(&mut self.is_confirming, true)) else {
             return;
         };
-        let confirmed = Confirmed { session: session.id, batch: session.ledger.next_serial() };
+        let confirmed = Confirmed { session: session.id, batch: session.in_flight.next_sequence() };
         let catch_up = self
             .control
             .send(CatchUp::with(session.batch.iter().flat_map(|batch| batch.messages.as_slice())))
@@ -97,7 +97,7 @@ impl Handler<Confirmed> for Ingest {
         let Some(session) = self.session.as_mut().filter(|session| session.id == confirmed.session) else { return };
         self.is_confirming = false;
         if let Some(batch) = &mut session.batch {
-            batch.may_skip = self.gate == Some(Gate::Disabled) && session.ledger.next_serial() == confirmed.batch;
+            batch.may_skip = self.gate == Some(Gate::Disabled) && session.in_flight.next_sequence() == confirmed.batch;
         }
         self.pump(ctx);
     }

@@ -25,13 +25,13 @@ use tokio::time::{Instant, sleep};
 use crate::blockers::backoff;
 use crate::control::{CatchUp, Directive};
 use crate::flow::gate::Gate;
-use crate::key::lane::Step;
-use crate::key::{Inspect, Order};
+use crate::key::shard::ShardCommand;
+use crate::key::{Inspect, KeyCommand};
 use crate::pipeline::{Core, Thread};
 use crate::port::{Assignment, KeyName, Offsets, Partition, SourceKind};
 use crate::ruleset::Ruleset;
 use crate::view::Role;
-use crate::writer::{Outlets, Written};
+use crate::writer::{CommitAck, Outputs};
 use drain::{DRAIN_REBALANCE, Drain};
 use session::{Reading, Session};
 
@@ -51,7 +51,7 @@ pub struct InspectKey(pub KeyName, pub Inspect);
 pub struct Ingest {
     core: Arc<Core>,
     threads: Vec<Thread>,
-    outlets: Rc<Outlets>,
+    outputs: Rc<Outputs>,
     control: Recipient<CatchUp>,
     /// `None` until Control has read its feed to the end.
     gate: Option<Gate>,
@@ -92,11 +92,11 @@ impl Actor for Ingest {
 }
 
 impl Ingest {
-    pub fn new(core: Arc<Core>, threads: Vec<Thread>, outlets: Outlets, control: Recipient<CatchUp>) -> Self {
+    pub fn new(core: Arc<Core>, threads: Vec<Thread>, outputs: Outputs, control: Recipient<CatchUp>) -> Self {
         Self {
             core,
             threads,
-            outlets: Rc::new(outlets),
+            outputs: Rc::new(outputs),
             control,
             gate: None,
             ruleset: None,
@@ -122,7 +122,7 @@ impl Ingest {
         let source = self.core.source.clone();
         ctx.spawn(async move { source.assignment().await }.into_actor(self).map(|assignment, ingest, ctx| {
             let Assignment { topic_id, partitions, released } = assignment;
-            ingest.core.board.lock().topic_id = Some(topic_id);
+            ingest.core.snapshot.lock().topic_id = Some(topic_id);
             ingest.assignment = Some((topic_id, partitions));
             ingest.waiting.extend(released);
             ingest.begin_drain(DRAIN_REBALANCE, ctx);
@@ -131,7 +131,7 @@ impl Ingest {
     }
 
     fn set_role(&self, role: Role) {
-        self.core.board.lock().status.role = role;
+        self.core.snapshot.lock().status.role = role;
     }
 
     /// Starts a session after `delay`, if there is none and all that it needs is known.
@@ -161,9 +161,15 @@ impl Ingest {
             }
             ingest.sessions += 1;
             (ingest.opening, ingest.opened, ingest.dead_letters) = (None, Instant::now(), dead_letters);
-            let (desk, ruleset) = ((ingest.outlets.clone(), claim), ingest.ruleset.clone().unwrap_or(ruleset));
-            let mut session =
-                Session::open(ingest.sessions, &ingest.core, &ingest.threads, desk, ruleset, ctx.address().recipient());
+            let (committer, ruleset) = ((ingest.outputs.clone(), claim), ingest.ruleset.clone().unwrap_or(ruleset));
+            let mut session = Session::open(
+                ingest.sessions,
+                &ingest.core,
+                &ingest.threads,
+                committer,
+                ruleset,
+                ctx.address().recipient(),
+            );
             session.tasks.extend(ingest.core.needs_lease().then(|| ingest.keep_lease(ctx)));
             ingest.session = Some(session);
             ingest.set_role(Role::Active);
@@ -198,7 +204,7 @@ impl Ingest {
         }
         (self.drain, self.is_confirming) = (None, false);
         self.waiting.clear();
-        self.core.board.lock().halted = None;
+        self.core.snapshot.lock().halted = None;
         self.core.blockers.clear("position");
         self.publish();
         self.publish_partitions();
@@ -238,7 +244,9 @@ impl Handler<Directive> for Ingest {
     fn handle(&mut self, Directive { gate, ruleset, abandon }: Directive, ctx: &mut Context<Self>) {
         if let Some(session) = &mut self.session {
             ruleset.iter().for_each(|ruleset| session.adopt(ruleset));
-            abandon.iter().for_each(|key| session.routes.tell(key, |slot| Step::Order { slot, order: Order::Abandon }));
+            abandon.iter().for_each(|key| {
+                session.routes.tell(key, |slot| ShardCommand::KeyCommand { slot, order: KeyCommand::Abandon })
+            });
         }
         (self.gate, self.ruleset) = (Some(gate), ruleset);
         self.open(Duration::ZERO, ctx);
@@ -246,10 +254,10 @@ impl Handler<Directive> for Ingest {
     }
 }
 
-impl Handler<Written> for Ingest {
+impl Handler<CommitAck> for Ingest {
     type Result = ();
 
-    fn handle(&mut self, written: Written, ctx: &mut Context<Self>) {
+    fn handle(&mut self, written: CommitAck, ctx: &mut Context<Self>) {
         let Some(session) = self.session.as_mut().filter(|session| session.id == written.session) else { return };
         if written.is_fenced {
             self.core.metrics.fenced.inc();
@@ -275,7 +283,7 @@ impl Handler<InspectKey> for Ingest {
 
     fn handle(&mut self, InspectKey(key, inspect): InspectKey, _: &mut Context<Self>) {
         if let Some(session) = &mut self.session {
-            session.routes.tell(&key, |slot| Step::Inspect { slot, inspect });
+            session.routes.tell(&key, |slot| ShardCommand::Inspect { slot, inspect });
         }
     }
 }

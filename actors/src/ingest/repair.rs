@@ -8,9 +8,9 @@ use actix::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Ingest;
-use crate::key::Errand;
+use crate::key::RepairTask;
 use crate::pipeline::Core;
-use crate::port::{DeadLetter, KeyName, LetterOp, Partition, PortResult, Step};
+use crate::port::{DeadLetter, KeyName, LetterOp, Partition, PortResult, Transaction};
 use crate::rules::input::{Delivery, Input, Owner};
 
 const POLL: Duration = Duration::from_millis(250);
@@ -58,7 +58,7 @@ async fn fetch(
             Ok(Task::Redrive(_)) if room == 0 || under_way.len() + fetched.len() >= MAX_REPAIRS => {}
             Ok(Task::Redrive(entry)) => match core.store.dead_letter(&entry).await? {
                 Some(letter) => {
-                    room = room.saturating_sub(letter.message.weight() as u64);
+                    room = room.saturating_sub(letter.message.size_bytes() as u64);
                     fetched.push((text, Fetched::Redrive(Box::new(letter))));
                 }
                 None => void.push(text),
@@ -68,7 +68,7 @@ async fn fetch(
         }
     }
     if !void.is_empty() {
-        core.store.commit(&Step { repaired: void, ..Step::default() }).await?;
+        core.store.commit(&Transaction { repaired: void, ..Transaction::default() }).await?;
     }
     Ok(fetched)
 }
@@ -81,7 +81,7 @@ impl Ingest {
         let partitions: Vec<_> = session.positions.keys().copied().collect();
         // Noted before the queue is read: one that finishes meanwhile must not be taken for a new one.
         let under_way: Vec<_> = session.repairs.values().cloned().collect();
-        let room = core.settings.limits.max_buffer.as_u64().saturating_sub(session.ledger.bytes() as u64);
+        let room = core.settings.limits.max_buffer.as_u64().saturating_sub(session.in_flight.bytes() as u64);
         let fetch = async move {
             tokio::time::sleep(delay).await;
             // A store that is away is named by whoever else needs it.
@@ -91,16 +91,16 @@ impl Ingest {
             let can_work = ingest.drain.is_none() && ingest.ruleset.is_some();
             let Some(session) = ingest.session.as_mut().filter(|session| session.id == id) else { return };
             for (entry, task) in fetched.into_iter().filter(|_| can_work) {
-                let mut errand = Box::new(Errand { entry, letter: None });
+                let mut task = Box::new(RepairTask { entry, letter: None });
                 let (owner, input) = match task {
                     Fetched::Erase(key) => (Owner::Key(key), Input::erase()),
                     Fetched::Refresh(key) => (Owner::Key(key), Input::refresh()),
                     Fetched::Redrive(letter) => {
-                        errand.letter = Some(LetterOp::Remove { origin: letter.origin(), key: letter.key });
+                        task.letter = Some(LetterOp::Remove { origin: letter.origin(), key: letter.key });
                         session.ruleset.rules.admit(letter.message, Delivery::Redrive)
                     }
                 };
-                session.route(owner, input, Some(errand));
+                session.route(owner, input, Some(task));
             }
             session.routes.send();
             let delay = if session.repairs.is_empty() { POLL } else { BUSY_POLL };

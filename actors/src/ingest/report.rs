@@ -8,8 +8,8 @@ use tokio::sync::oneshot;
 use super::Ingest;
 use crate::flow::gate::Gate;
 use crate::key::Inspect;
-use crate::key::lane::Step;
-use crate::port::{Landmark, SourceKind};
+use crate::key::shard::ShardCommand;
+use crate::port::{OffsetSpec, SourceKind};
 use crate::view::PartitionStatus;
 
 /// A record that has been unfinished for this long is named.
@@ -19,8 +19,8 @@ const OLDEST: &str = "oldest record";
 impl Ingest {
     /// The figures that change with every batch.
     pub(super) fn publish(&self) {
-        let status = &mut self.core.board.lock().status;
-        status.in_flight = self.session.as_ref().map_or(0, |session| session.ledger.records() as u64);
+        let status = &mut self.core.snapshot.lock().status;
+        status.in_flight = self.session.as_ref().map_or(0, |session| session.in_flight.records() as u64);
         status.keys = self.session.as_ref().map_or(0, |session| session.routes.keys() as u64);
         status.dead_letters = self.dead_letters;
     }
@@ -33,7 +33,7 @@ impl Ingest {
             lag: self.ends.get(&partition).map(|end| (end - position.offset()).max(0)),
             skipped: position.skipped.iter().map(|range| (range.start, range.end)).collect(),
         });
-        self.core.board.lock().status.partitions = describe.collect();
+        self.core.snapshot.lock().status.partitions = describe.collect();
     }
 
     /// Once a second.
@@ -42,7 +42,7 @@ impl Ingest {
         let blockers = &core.blockers;
         let (sum, count) = std::mem::take(&mut self.freshness);
         if count > 0 {
-            core.board.lock().status.freshness_seconds = Some(sum / count as f64);
+            core.snapshot.lock().status.freshness_seconds = Some(sum / count as f64);
         }
 
         let is_closed = matches!(self.gate, Some(Gate::Waiting | Gate::Paused));
@@ -59,10 +59,10 @@ impl Ingest {
         for endpoint in &core.endpoints {
             blockers.update(&format!("endpoint {}", endpoint.name), endpoint.pace.complaint());
         }
-        let is_busy = self.session.as_ref().is_some_and(|session| session.ledger.records() > 0);
+        let is_busy = self.session.as_ref().is_some_and(|session| session.in_flight.records() > 0);
         let calls = self.ruleset.iter().flat_map(|ruleset| &ruleset.calls).filter(|_| is_busy);
         let ailing: Vec<_> =
-            calls.filter_map(|live| Some((format!("call {}", live.call.name), live.monitor.complaint()?))).collect();
+            calls.filter_map(|live| Some((format!("call {}", live.call.name), live.breaker.complaint()?))).collect();
         self.ailing
             .iter()
             .filter(|subject| ailing.iter().all(|(still, _)| still != *subject))
@@ -74,7 +74,7 @@ impl Ingest {
         blockers.log();
         if !self.is_locating && self.session.is_some() && core.source.kind() == SourceKind::Log {
             self.is_locating = true;
-            ctx.spawn(async move { core.source.locate(Landmark::Latest).await }.into_actor(self).map(
+            ctx.spawn(async move { core.source.locate(OffsetSpec::Latest).await }.into_actor(self).map(
                 |ends, ingest, _| {
                     (ingest.is_locating, ingest.ends) = (false, ends.unwrap_or_default());
                     ingest.publish_partitions();
@@ -95,7 +95,7 @@ impl Ingest {
         let Some(((entry, key, since), limit)) = oldest else { return self.core.blockers.clear(OLDEST) };
         let inquiry = key.as_ref().zip(self.session.as_mut()).map(|(key, session)| {
             let (reply, inspection) = oneshot::channel();
-            session.routes.tell(key, |slot| Step::Inspect { slot, inspect: Inspect(reply) });
+            session.routes.tell(key, |slot| ShardCommand::Inspect { slot, inspect: Inspect(reply) });
             inspection
         });
         let blockers = self.core.blockers.clone();

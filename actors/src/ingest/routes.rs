@@ -9,11 +9,11 @@ use actix::prelude::*;
 use dashmap::DashMap;
 use slab::Slab;
 
+use crate::flow::in_flight::Finished;
 use crate::flow::kept::Kept;
-use crate::flow::ledger::Finished;
 use crate::flow::run::Run;
-use crate::key::Order;
-use crate::key::lane::{Lane, Step, Steps};
+use crate::key::KeyCommand;
+use crate::key::shard::{Shard, ShardCommand, ShardCommands};
 use crate::port::KeyName;
 use crate::rules::Rules;
 use crate::rules::input::Input;
@@ -30,7 +30,7 @@ pub type Directory = DashMap<KeyName, Route, foldhash::fast::RandomState>;
 /// Where a Key actor is. Cloning an `Addr` for each record would cost more than handling it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Address {
-    lane: u32,
+    shard: u32,
     slot: u32,
 }
 
@@ -66,7 +66,7 @@ pub enum Way {
 
 pub struct Routes {
     directory: Arc<Directory>,
-    lanes: Lanes,
+    shards: Shards,
     keys: usize,
     /// The keys that have kept a repeat, or been doubted, since the last checkpoint began.
     unsaved: Vec<KeyName>,
@@ -74,43 +74,43 @@ pub struct Routes {
     rules_since: u64,
 }
 
-struct Lanes(Vec<Doorway>);
+struct Shards(Vec<ShardHandle>);
 
-struct Doorway {
-    lane: Addr<Lane>,
+struct ShardHandle {
+    shard: Addr<Shard>,
     /// What its next message will hold.
-    steps: Vec<Step>,
+    steps: Vec<ShardCommand>,
     slots: Slab<()>,
     /// Idle actors that have no key.
     spare: Vec<Address>,
 }
 
-impl Doorway {
+impl ShardHandle {
     fn send(&mut self) {
         if !self.steps.is_empty() {
-            self.lane.do_send(Steps(std::mem::take(&mut self.steps)));
+            self.shard.do_send(ShardCommands(std::mem::take(&mut self.steps)));
         }
     }
 }
 
-impl Lanes {
+impl Shards {
     #[inline]
-    fn push(&mut self, to: Address, step: impl FnOnce(usize) -> Step) {
-        let doorway = &mut self.0[to.lane as usize];
-        doorway.steps.push(step(to.slot as usize));
-        if doorway.steps.len() >= STEPS_PER_MESSAGE {
-            doorway.send();
+    fn push(&mut self, to: Address, step: impl FnOnce(usize) -> ShardCommand) {
+        let handle = &mut self.0[to.shard as usize];
+        handle.steps.push(step(to.slot as usize));
+        if handle.steps.len() >= STEPS_PER_MESSAGE {
+            handle.send();
         }
     }
 
     #[inline]
     fn send_kept(&mut self, route: &mut Route) {
-        route.kept.send(|record| self.push(route.address, |slot| Step::Repeat { slot, record }));
+        route.kept.send(|record| self.push(route.address, |slot| ShardCommand::Repeat { slot, record }));
     }
 
-    fn start(&mut self, lane: usize, name: Option<KeyName>) -> Address {
-        let address = Address { lane: lane as u32, slot: self.0[lane].slots.insert(()) as u32 };
-        self.push(address, |slot| Step::Start { slot, name });
+    fn start(&mut self, shard: usize, name: Option<KeyName>) -> Address {
+        let address = Address { shard: shard as u32, slot: self.0[shard].slots.insert(()) as u32 };
+        self.push(address, |slot| ShardCommand::Start { slot, name });
         address
     }
 }
@@ -118,52 +118,52 @@ impl Lanes {
 impl Drop for Routes {
     fn drop(&mut self) {
         self.directory.clear();
-        self.lanes.0.iter().for_each(|doorway| doorway.lane.do_send(Steps(vec![Step::Close])));
+        self.shards.0.iter().for_each(|handle| handle.shard.do_send(ShardCommands(vec![ShardCommand::Close])));
     }
 }
 
 impl Routes {
-    pub fn new(directory: Arc<Directory>, lanes: impl Iterator<Item = Addr<Lane>>) -> Self {
-        let doorway = |lane| Doorway { lane, steps: Vec::new(), slots: Slab::new(), spare: Vec::new() };
-        Self { directory, lanes: Lanes(lanes.map(doorway).collect()), keys: 0, unsaved: Vec::new(), rules_since: 0 }
+    pub fn new(directory: Arc<Directory>, shards: impl Iterator<Item = Addr<Shard>>) -> Self {
+        let handle = |shard| ShardHandle { shard, steps: Vec::new(), slots: Slab::new(), spare: Vec::new() };
+        Self { directory, shards: Shards(shards.map(handle).collect()), keys: 0, unsaved: Vec::new(), rules_since: 0 }
     }
 
     pub fn keys(&self) -> usize {
         self.keys
     }
 
-    pub fn lanes(&self) -> usize {
-        self.lanes.0.len()
+    pub fn shards(&self) -> usize {
+        self.shards.0.len()
     }
 
-    /// `None` unless the key is live. It is then busy until record `serial` is finished. A record that is
+    /// `None` unless the key is live. It is then busy until record `sequence` is finished. A record that is
     /// kept is taken out of `input`.
     #[inline]
-    pub fn engage(&mut self, name: &KeyName, serial: u64, input: &mut Input, rules: &Rules) -> Option<Way> {
+    pub fn engage(&mut self, name: &KeyName, sequence: u64, input: &mut Input, rules: &Rules) -> Option<Way> {
         let route = &mut *self.directory.get_mut(name)?;
-        let fingerprint = rules.fingerprint_of(input).filter(|_| input.record.weight() <= MAX_KEPT_BYTES);
+        let fingerprint = rules.fingerprint_of(input).filter(|_| input.record.size_bytes() <= MAX_KEPT_BYTES);
         let origin = input.record.message.origin;
-        route.last = serial;
+        route.last = sequence;
         let is_repeat = route.run.as_mut().zip(fingerprint).is_some_and(|(run, fingerprint)| {
             run.extend(fingerprint, origin, self.rules_since)
                 && rules.lets_repeat(name.as_str(), &input.record, route.kept.previous())
         });
         if !is_repeat {
-            route.run = fingerprint.map(|fingerprint| Run::begin(fingerprint, origin, serial));
+            route.run = fingerprint.map(|fingerprint| Run::begin(fingerprint, origin, sequence));
         } else if route.run.is_some_and(|run| run.is_settled()) {
             route.kept.keep(std::mem::take(&mut input.record), rules.reads_previous);
             route.list(name, &mut self.unsaved);
             return Some(Way::Kept);
         }
-        self.lanes.send_kept(route);
+        self.shards.send_kept(route);
         route.kept.sent(Some(&input.record).filter(|_| rules.reads_previous && route.run.is_some()));
         Some(Way::To(route.address))
     }
 
-    /// Notes that the key has settled on record `serial`.
-    pub fn settle(&mut self, name: &KeyName, serial: u64) {
+    /// Notes that the key has settled on record `sequence`.
+    pub fn settle(&mut self, name: &KeyName, sequence: u64) {
         if let Some(run) = self.directory.get_mut(name).as_deref_mut().and_then(|route| route.run.as_mut()) {
-            run.settle(serial);
+            run.settle(sequence);
         }
     }
 
@@ -173,69 +173,71 @@ impl Routes {
             route.run = None;
             route.list(name, &mut self.unsaved);
         }
-        self.tell(name, |slot| Step::Order { slot, order: Order::DoubtWrites });
+        self.tell(name, |slot| ShardCommand::KeyCommand { slot, order: KeyCommand::DoubtWrites });
     }
 
     /// Starts an actor for `name`, in the lane that has fewest. Without `has_state` it only makes records take turns.
-    pub fn start(&mut self, name: &KeyName, has_state: bool, serial: u64) -> Address {
-        let lane = (0..self.lanes()).min_by_key(|&lane| self.lanes.0[lane].slots.len()).unwrap_or_default();
-        let address = self.lanes.start(lane, has_state.then(|| name.clone()));
-        self.directory
-            .insert(name.clone(), Route { address, last: serial, run: None, kept: Kept::default(), is_listed: false });
+    pub fn start(&mut self, name: &KeyName, has_state: bool, sequence: u64) -> Address {
+        let shard = (0..self.shards()).min_by_key(|&shard| self.shards.0[shard].slots.len()).unwrap_or_default();
+        let address = self.shards.start(shard, has_state.then(|| name.clone()));
+        self.directory.insert(
+            name.clone(),
+            Route { address, last: sequence, run: None, kept: Kept::default(), is_listed: false },
+        );
         self.keys += 1;
         address
     }
 
     /// An idle actor for one keyless record.
-    pub fn borrow(&mut self, lane: usize) -> Address {
-        self.lanes.0[lane].spare.pop().unwrap_or_else(|| self.lanes.start(lane, None))
+    pub fn borrow(&mut self, shard: usize) -> Address {
+        self.shards.0[shard].spare.pop().unwrap_or_else(|| self.shards.start(shard, None))
     }
 
     pub fn give_back(&mut self, address: Address) {
-        self.lanes.0[address.lane as usize].spare.push(address);
+        self.shards.0[address.shard as usize].spare.push(address);
     }
 
     /// `step` is made from the actor's slot.
     #[inline]
-    pub fn push(&mut self, to: Address, step: impl FnOnce(usize) -> Step) {
-        self.lanes.push(to, step);
+    pub fn push(&mut self, to: Address, step: impl FnOnce(usize) -> ShardCommand) {
+        self.shards.push(to, step);
     }
 
     /// Reaches a key after all its records so far. Does nothing unless it is live.
-    pub fn tell(&mut self, name: &KeyName, step: impl FnOnce(usize) -> Step) {
+    pub fn tell(&mut self, name: &KeyName, step: impl FnOnce(usize) -> ShardCommand) {
         if let Some(mut route) = self.directory.get_mut(name) {
-            self.lanes.send_kept(&mut route);
-            self.lanes.push(route.address, step);
+            self.shards.send_kept(&mut route);
+            self.shards.push(route.address, step);
         }
         self.send();
     }
 
     /// Has the keys hand over all that they know, for a checkpoint.
     pub fn save(&mut self) {
-        self.broadcast(false, || Step::Save);
+        self.broadcast(false, || ShardCommand::Save);
         self.unsaved.clear();
     }
 
-    /// Records from `serial` on run under `ruleset`, which ends every run.
-    pub fn adopt(&mut self, ruleset: &Arc<Ruleset>, serial: u64) {
-        self.rules_since = serial;
-        self.broadcast(true, || Step::Adopt(ruleset.clone()));
+    /// Records from `sequence` on run under `ruleset`, which ends every run.
+    pub fn adopt(&mut self, ruleset: &Arc<Ruleset>, sequence: u64) {
+        self.rules_since = sequence;
+        self.broadcast(true, || ShardCommand::Adopt(ruleset.clone()));
     }
 
     /// Reaches every lane after all records so far.
-    fn broadcast(&mut self, stay_listed: bool, step: impl Fn() -> Step) {
+    fn broadcast(&mut self, stay_listed: bool, step: impl Fn() -> ShardCommand) {
         for name in &self.unsaved {
             if let Some(mut route) = self.directory.get_mut(name) {
                 route.is_listed = stay_listed;
-                self.lanes.send_kept(&mut route);
+                self.shards.send_kept(&mut route);
             }
         }
-        self.lanes.0.iter_mut().for_each(|doorway| doorway.steps.push(step()));
+        self.shards.0.iter_mut().for_each(|handle| handle.steps.push(step()));
         self.send();
     }
 
     pub fn send(&mut self) {
-        self.lanes.0.iter_mut().for_each(Doorway::send);
+        self.shards.0.iter_mut().for_each(ShardHandle::send);
     }
 
     /// Evicts keys whose last record is among the `durable`: those silent since `idle_before`, and in any case the
@@ -256,8 +258,8 @@ impl Routes {
         // The map's order is random, and a simulation must be able to repeat itself.
         evicted.sort_unstable();
         for &address in &evicted {
-            self.lanes.0[address.lane as usize].slots.remove(address.slot as usize);
-            self.lanes.push(address, |slot| Step::Evict { slot });
+            self.shards.0[address.shard as usize].slots.remove(address.slot as usize);
+            self.shards.push(address, |slot| ShardCommand::Evict { slot });
         }
         self.keys -= evicted.len();
         self.send();

@@ -13,17 +13,17 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::routes::{Address, Routes, Way};
-use crate::flow::ledger::{Entry, Finished, Ledger, Ticket};
+use crate::flow::in_flight::{Entry, Finished, InFlight, RecordId};
 use crate::flow::position::Position;
-use crate::key::lane::{Lane, Step};
-use crate::key::workshop::Shared;
-use crate::key::{Errand, Process};
+use crate::key::context::Shared;
+use crate::key::shard::{Shard, ShardCommand};
+use crate::key::{Process, RepairTask};
 use crate::pipeline::{Core, Thread};
 use crate::port::{Batch, KeyName, Message, Offset, Origin, Partition, PortResult};
 use crate::rules::decide::Outcome;
 use crate::rules::input::{Delivery, Input, Owner};
 use crate::ruleset::Ruleset;
-use crate::writer::{self, Claim, Desk, Foothold, Outlets, Receipt, Writer, Written};
+use crate::writer::{self, CommitAck, Committer, Outputs, PartitionOwnership, ReadFence, Receipt, Writer};
 
 /// A key that has been silent for between one and two of these is evicted.
 const IDLE: Duration = Duration::from_secs(300);
@@ -36,7 +36,7 @@ pub(super) struct Session {
     pub shared: Arc<Shared>,
     pub ruleset: Arc<Ruleset>,
     writer: Addr<Writer>,
-    pub ledger: Ledger,
+    pub in_flight: InFlight,
     pub routes: Routes,
     /// Who has each unfinished record, by ticket.
     holders: Vec<Holder>,
@@ -51,7 +51,7 @@ pub(super) struct Session {
     /// A record that needs a new Key actor while there is no room for one.
     stalled: Option<(Owner, Input)>,
     /// The repairs that are under way.
-    pub repairs: HashMap<Ticket, String>,
+    pub repairs: HashMap<RecordId, String>,
     /// What the checkpoint in flight will make durable.
     checkpoint: Option<Finished>,
     /// Something has finished since the last checkpoint began.
@@ -110,18 +110,18 @@ impl Session {
         id: u64,
         core: &Arc<Core>,
         threads: &[Thread],
-        desk: (Rc<Outlets>, Claim),
+        committer: (Rc<Outputs>, PartitionOwnership),
         ruleset: Arc<Ruleset>,
-        ingest: Recipient<Written>,
+        ingest: Recipient<CommitAck>,
     ) -> Self {
-        let (outlets, claim) = desk;
+        let (outputs, claim) = committer;
         let positions = claim.positions.clone();
-        let foothold = Arc::new(Foothold::of(&claim));
-        let writer = Writer::new(id, Desk { outlets, claim, foothold: foothold.clone() }, ingest).start();
-        let shared = Arc::new(Shared::new(core, writer.clone().recipient(), foothold));
-        let lane = |(number, thread): (usize, &Thread)| {
+        let read_fence = Arc::new(ReadFence::of(&claim));
+        let writer = Writer::new(id, Committer { outputs, claim, read_fence: read_fence.clone() }, ingest).start();
+        let shared = Arc::new(Shared::new(core, writer.clone().recipient(), read_fence));
+        let shard = |(number, thread): (usize, &Thread)| {
             let (shared, ruleset) = (shared.clone(), ruleset.clone());
-            thread.start(move |ctx| Lane::new(shared, number, ruleset, ctx))
+            thread.start(move |ctx| Shard::new(shared, number, ruleset, ctx))
         };
         let inherit = |(&partition, position): (&Partition, &Position)| {
             (partition, (position.clone(), position.end().max(position.replay_end)))
@@ -129,10 +129,10 @@ impl Session {
         Self {
             id,
             core: core.clone(),
-            ledger: Ledger::new(
+            in_flight: InFlight::new(
                 &positions.iter().map(|(&partition, position)| (partition, position.offset())).collect(),
             ),
-            routes: Routes::new(core.directory.clone(), threads.iter().enumerate().map(lane)),
+            routes: Routes::new(core.directory.clone(), threads.iter().enumerate().map(shard)),
             holders: Vec::new(),
             repeats: 0,
             inherited: positions.iter().map(inherit).collect(),
@@ -160,8 +160,8 @@ impl Session {
     /// A record's results count from its admission, since nothing can hold them back later.
     #[inline]
     pub fn has_budget(&self) -> bool {
-        let (limits, records) = (&self.core.settings.limits, self.ledger.records());
-        let bytes = self.ledger.bytes() + records * self.ruleset.reply_bytes();
+        let (limits, records) = (&self.core.settings.limits, self.in_flight.records());
+        let bytes = self.in_flight.bytes() + records * self.ruleset.reply_bytes();
         records < limits.max_records && (bytes as u64) < limits.max_buffer.as_u64()
     }
 
@@ -210,7 +210,7 @@ impl Session {
             self.stalled.take().map(|(_, input)| input.record.message).into_iter().chain(&mut batch.messages)
         {
             if self.receive(&mut message).is_some() {
-                self.ledger.skip(message.partition, message.offset);
+                self.in_flight.skip(message.partition, message.offset);
                 count += 1;
             }
         }
@@ -224,7 +224,7 @@ impl Session {
             self.batch = Some(batch);
         } else {
             for (partition, next) in batch.reached {
-                self.ledger.reach(partition, next);
+                self.in_flight.reach(partition, next);
             }
             self.has_news = true;
         }
@@ -240,7 +240,7 @@ impl Session {
         if message.offset >= *matters_below {
             Some(Delivery::Stream)
         } else if position.finished.contains(&message.offset) {
-            self.ledger.reach(message.partition, message.offset + 1);
+            self.in_flight.reach(message.partition, message.offset + 1);
             None
         } else {
             Some(if message.offset < position.replay_end { Delivery::Replay } else { Delivery::Stream })
@@ -249,17 +249,17 @@ impl Session {
 
     /// Repairs are few, and pass every limit: they may be what frees it.
     #[inline]
-    pub fn route(&mut self, owner: Owner, mut input: Input, repair: Option<Box<Errand>>) {
-        let (serial, message) = (self.ledger.next_serial(), &input.record.message);
+    pub fn route(&mut self, owner: Owner, mut input: Input, repair: Option<Box<RepairTask>>) {
+        let (sequence, message) = (self.in_flight.next_sequence(), &input.record.message);
         let place = repair.is_none().then_some((message.partition, message.offset));
         let address = match &owner {
             // With no call to wait for, one lane keeps keyless records in their order, but for a change of rules.
             Owner::Nobody if self.ruleset.calls.is_empty() => self.routes.borrow(0),
-            Owner::Nobody => self.routes.borrow(serial as usize % self.routes.lanes()),
+            Owner::Nobody => self.routes.borrow(sequence as usize % self.routes.shards()),
             Owner::Key(name) | Owner::Queue(name) => {
-                match self.routes.engage(name, serial, &mut input, &self.ruleset.rules) {
+                match self.routes.engage(name, sequence, &mut input, &self.ruleset.rules) {
                     Some(Way::Kept) => {
-                        self.ledger.pass(place);
+                        self.in_flight.pass(place);
                         self.repeats += 1;
                         return;
                     }
@@ -268,42 +268,42 @@ impl Session {
                         self.stalled = Some((owner, input));
                         return;
                     }
-                    None => self.routes.start(name, matches!(owner, Owner::Key(_)), serial),
+                    None => self.routes.start(name, matches!(owner, Owner::Key(_)), sequence),
                 }
             }
         };
-        let ticket = self.ledger.admit(place, input.record.weight());
-        if self.holders.len() <= ticket.0 {
-            self.holders.resize(ticket.0 + 1, Holder::Queue);
+        let id = self.in_flight.admit(place, input.record.size_bytes());
+        if self.holders.len() <= id.0 {
+            self.holders.resize(id.0 + 1, Holder::Queue);
         }
-        self.holders[ticket.0] = match owner {
+        self.holders[id.0] = match owner {
             Owner::Key(name) => Holder::Key(name),
             Owner::Queue(_) => Holder::Queue,
             Owner::Nobody => Holder::Borrowed(address),
         };
         if let Some(repair) = &repair {
-            self.repairs.insert(ticket, repair.entry.clone());
+            self.repairs.insert(id, repair.entry.clone());
         }
-        self.routes.push(address, |slot| Step::Deliver { slot, job: Process { ticket, input, repair } });
+        self.routes.push(address, |slot| ShardCommand::Deliver { slot, job: Process { id, input, repair } });
     }
 
     pub fn adopt(&mut self, ruleset: &Arc<Ruleset>) {
         if !Arc::ptr_eq(&self.ruleset, ruleset) {
             self.ruleset = ruleset.clone();
-            self.routes.adopt(ruleset, self.ledger.next_serial());
+            self.routes.adopt(ruleset, self.in_flight.next_sequence());
         }
     }
 
     pub fn finish(&mut self, receipts: &[Receipt]) {
         let mut counts = [0; Outcome::NAMES.len()];
         for receipt in receipts {
-            let entry = self.ledger.finish(receipt.ticket);
+            let entry = self.in_flight.finish(receipt.id);
             if entry.place.is_none() {
-                self.repairs.remove(&receipt.ticket);
+                self.repairs.remove(&receipt.id);
             }
-            match &self.holders[receipt.ticket.0] {
+            match &self.holders[receipt.id.0] {
                 Holder::Key(name) if receipt.is_settled && self.ruleset.rules.has_plain_repeats() => {
-                    self.routes.settle(name, entry.serial);
+                    self.routes.settle(name, entry.sequence);
                 }
                 Holder::Key(_) | Holder::Queue => {}
                 &Holder::Borrowed(address) => self.routes.give_back(address),
@@ -324,14 +324,14 @@ impl Session {
 
     /// The progress is noted before the keys save, so the stored position never runs ahead of the stored state.
     pub fn begin_checkpoint(&mut self) {
-        let progress = self.ledger.progress();
+        let progress = self.in_flight.progress();
         for (partition, progress) in progress.iter().filter(|(_, progress)| !progress.skipped.is_empty()) {
             let ranges: Vec<String> =
                 progress.skipped.iter().map(|range| format!("{} to {}", range.start, range.end - 1)).collect();
             tracing::info!("skipped offsets {} of partition {partition}: the gate was DISABLED", ranges.join(", "));
         }
-        self.writer.do_send(writer::Checkpoint { progress, lanes: self.routes.lanes() });
-        (self.checkpoint, self.has_news) = (Some(self.ledger.finished()), false);
+        self.writer.do_send(writer::Checkpoint { progress, shards: self.routes.shards() });
+        (self.checkpoint, self.has_news) = (Some(self.in_flight.finished()), false);
         self.routes.save();
     }
 
@@ -343,12 +343,12 @@ impl Session {
         // A key must leave memory before its state expires in the store.
         let idle = self.core.settings.state_ttl.map_or(IDLE, |ttl| IDLE.min(ttl / 4));
         let sweep = (self.swept.1.elapsed() >= idle)
-            .then(|| std::mem::replace(&mut self.swept, (self.ledger.next_serial(), Instant::now())));
+            .then(|| std::mem::replace(&mut self.swept, (self.in_flight.next_sequence(), Instant::now())));
         let is_overweight =
             self.shared.remembered.load(Ordering::Relaxed) as u64 > self.core.settings.limits.max_buffer.as_u64();
         let at_least = if self.stalled.is_some() || is_overweight { self.routes.keys().div_ceil(4) } else { 0 };
         if sweep.is_some() || at_least > 0 {
-            let evicted = self.routes.evict(&durable, sweep.map_or(0, |(serial, _)| serial), at_least);
+            let evicted = self.routes.evict(&durable, sweep.map_or(0, |(sequence, _)| sequence), at_least);
             // If that does not make room, another checkpoint may.
             self.has_news |= evicted > 0;
         }
@@ -356,17 +356,17 @@ impl Session {
 
     /// The oldest unfinished record, with its key and time of admission, to within the interval of calls to this.
     pub fn oldest(&mut self) -> Option<(Entry, Option<KeyName>, Instant)> {
-        let next = self.ledger.next_serial();
+        let next = self.in_flight.next_sequence();
         // Thinned out, since one record can stay for days.
         if self.admitted.len() >= 1024 {
             let mut keep = [true, false].into_iter().cycle();
             self.admitted.retain(|_| keep.next() == Some(true));
         }
         self.admitted.push_back((next, Instant::now()));
-        let oldest = self.ledger.oldest();
-        self.admitted.retain(|(serial, _)| *serial > oldest.map_or(next, |(_, entry)| entry.serial));
-        let (ticket, entry) = oldest?;
-        let key = if let Holder::Key(name) = &self.holders[ticket.0] { Some(name.clone()) } else { None };
+        let oldest = self.in_flight.oldest();
+        self.admitted.retain(|(sequence, _)| *sequence > oldest.map_or(next, |(_, entry)| entry.sequence));
+        let (id, entry) = oldest?;
+        let key = if let Holder::Key(name) = &self.holders[id.0] { Some(name.clone()) } else { None };
         Some((entry, key, self.admitted.front()?.1))
     }
 }

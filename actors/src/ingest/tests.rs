@@ -3,7 +3,7 @@
 use super::*;
 use crate::memory::MemoryStore;
 use crate::pipeline::Replay;
-use crate::port::{KeyCommit, Landmark, Store, Write};
+use crate::port::{KeyCommit, OffsetSpec, Store, Write};
 use crate::rules::decide::Outcome;
 use crate::rules::state::State;
 use crate::settings::Settings;
@@ -33,7 +33,7 @@ impl Rig {
         let (core, api) = core_with_calls(settings, store, source.clone());
         let ruleset = ruleset(&core, &core.settings.rules);
         let (threads, (catch_up, control)) = (vec![Thread(None)], probe());
-        let ingest = Ingest::new(core.clone(), threads, Outlets::new(&core, Vec::new(), None), catch_up).start();
+        let ingest = Ingest::new(core.clone(), threads, Outputs::new(&core, Vec::new(), None), catch_up).start();
         let rig = Self { core, ingest, ruleset, source, store: store.clone(), api, control };
         rig.direct(Gate::Enabled);
         rig
@@ -87,7 +87,7 @@ fn admits_within_the_budget_and_names_what_holds_it() {
         (0..1000).for_each(|_| rig.source.publish("red", 0));
         rig.serve().await;
         pass(1000).await;
-        assert_eq!(rig.core.board.lock().status.in_flight, 10);
+        assert_eq!(rig.core.snapshot.lock().status.in_flight, 10);
         assert_eq!(
             rig.blocker("oldest record"),
             "partition 0, offset 0 (key `red`) waits for call `c`, and the budget in [limits] is full"
@@ -120,7 +120,7 @@ fn a_successor_repeats_only_what_was_unfinished() {
         let (released, release) = oneshot::channel();
         rig.source.assign.send(Assignment { topic_id: 1, partitions: Vec::new(), released: Some(released) }).unwrap();
         release.await.unwrap_err();
-        assert_eq!(rig.core.board.lock().status.role, Role::Standby);
+        assert_eq!(rig.core.snapshot.lock().status.role, Role::Standby);
 
         let mut successor = rig.successor(|_| ());
         assert_eq!(successor.serve().await, [0]);
@@ -138,7 +138,7 @@ fn the_gate_holds_or_skips_and_skipped_ranges_replay() {
         rig.direct(Gate::Disabled);
         rig.control.next().await;
         assert!(rig.serve().await.is_empty() && rig.count(Outcome::Skipped) == 1);
-        assert_eq!(rig.core.board.lock().status.partitions[0].skipped, [(0, 1)]);
+        assert_eq!(rig.core.snapshot.lock().status.partitions[0].skipped, [(0, 1)]);
 
         rig.direct(Gate::Enabled);
         rig.source.publish("blue", 2);
@@ -162,7 +162,7 @@ fn a_lost_tail_is_rebuilt_unprompted_and_an_emptied_store_waits_for_a_replay() {
 
         rig.store.restore(Default::default());
         assert!(rig.serve().await.is_empty() && rig.blocker("position").starts_with("Redis was emptied"));
-        claim::replay(&rig.core, 1, Replay::From(Landmark::Earliest)).await.unwrap();
+        claim::replay(&rig.core, 1, Replay::From(OffsetSpec::Earliest)).await.unwrap();
         assert_eq!(rig.serve().await, [1, 2]);
         assert!(rig.core.blockers.list().is_empty());
     });
@@ -171,7 +171,7 @@ fn a_lost_tail_is_rebuilt_unprompted_and_an_emptied_store_waits_for_a_replay() {
 #[test]
 fn a_store_emptied_before_the_first_checkpoint_does_not_move_a_late_start() {
     run(async {
-        let mut rig = Rig::new(|settings| settings.start = Landmark::Latest);
+        let mut rig = Rig::new(|settings| settings.start = OffsetSpec::Latest);
         pass(10).await;
         rig.store.restore(Default::default());
         rig.source.publish("red", 1);
@@ -209,7 +209,7 @@ fn a_full_dead_letter_stream_pauses_intake() {
         assert!(rig.serve().await.is_empty() && rig.blocker("dead letters").contains("max_dead_letters"));
         let letter = rig.store.dead_letters(None, 1).await.unwrap().remove(0).1;
         let letters = vec![crate::port::LetterOp::Remove { key: None, origin: letter.origin() }];
-        rig.store.commit(&crate::port::Step { letters, ..Default::default() }).await.unwrap();
+        rig.store.commit(&crate::port::ShardCommand { letters, ..Default::default() }).await.unwrap();
         assert_eq!(rig.serve().await, [1]);
     });
 }
@@ -222,7 +222,7 @@ fn a_standby_reads_nothing_until_the_leaders_lease_has_run_out() {
         leader.serve().await;
         let mut standby = leader.successor(|settings| settings.single = true);
         pass(60_000).await;
-        assert!(standby.serve().await.is_empty() && standby.core.board.lock().status.role == Role::Standby);
+        assert!(standby.serve().await.is_empty() && standby.core.snapshot.lock().status.role == Role::Standby);
         leader.ingest.send(Stop).await.unwrap();
         pass(claim::LEASE.as_millis() as u64).await;
         assert_eq!(standby.serve().await, [0]);
@@ -258,7 +258,7 @@ fn a_partition_that_comes_back_is_reloaded_and_leaves_nothing_behind() {
             assert_eq!(first.serve_for(50).await, [8], "cycle {cycle}");
         }
         pass(2000).await;
-        let status = first.core.board.lock().status.clone();
+        let status = first.core.snapshot.lock().status.clone();
         assert_eq!(
             (status.in_flight, status.partitions[0].lag, first.store.get("red").unwrap()),
             (0, Some(0), "8".into())
@@ -372,7 +372,7 @@ fn a_key_whose_write_was_refused_is_not_evicted_while_it_is_busy() {
             Rig::new(|settings| (settings.rules, settings.limits.max_keys) = (toml::from_str(&rules).unwrap(), 1));
         let writes = vec![Write::Set { key: "red".into(), value: "not a hash".into(), ttl: None }];
         let keys = vec![KeyCommit { state: None, writes }];
-        rig.store.commit(&crate::port::Step { keys, ..Default::default() }).await.unwrap();
+        rig.store.commit(&crate::port::ShardCommand { keys, ..Default::default() }).await.unwrap();
         [("red", 1), ("red", 0), ("blue", 2)].into_iter().for_each(|(name, value)| rig.source.publish(name, value));
         assert_eq!((rig.serve_for(10_000).await, rig.count(Outcome::Dead)), (vec![1, 0], 1));
     });

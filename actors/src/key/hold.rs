@@ -25,7 +25,7 @@ impl Key {
         let hash = self.hash(&work.job.input);
         if !work.answers.is_empty() {
             // An answer may be what it failed on.
-            self.workshop.shared.cache.forget(hash);
+            self.context.shared.cache.forget(hash);
         }
         let is_excused = work.is_abandoned || work.is_released;
         let Some(mut released) = (!is_excused).then(|| self.ruleset.breaker.hold(hash, &death.cause)).flatten() else {

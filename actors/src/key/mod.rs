@@ -4,13 +4,13 @@
 //! its mailbox: while the record at the head waits for calls, later ones queue behind it. It fails only by a panic,
 //! which ends the process.
 
+pub mod context;
 mod finish;
 mod hold;
-pub mod lane;
+pub mod shard;
 #[cfg(test)]
 mod tests;
 mod work;
-pub mod workshop;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -21,27 +21,27 @@ use actix::prelude::*;
 use tokio::sync::oneshot;
 
 use crate::enrich::Answered;
-use crate::flow::ledger::Ticket;
+use crate::flow::in_flight::RecordId;
 use crate::port::{KeyName, LetterOp, Token};
 use crate::rules::decide::Decision;
 use crate::rules::input::{Delivery, Input, Kind};
 use crate::rules::record::Record;
 use crate::rules::state::State;
 use crate::ruleset::Ruleset;
+use context::ShardContext;
 use work::Work;
-use workshop::Workshop;
 
 /// An admitted record, or a repair.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Process {
-    pub ticket: Ticket,
+    pub id: RecordId,
     pub input: Input,
-    pub repair: Option<Box<Errand>>,
+    pub repair: Option<Box<RepairTask>>,
 }
 
 /// What the step that finishes a repair removes.
-pub struct Errand {
+pub struct RepairTask {
     /// From the store's queue of repairs.
     pub entry: String,
     /// The dead letter that is being redriven.
@@ -59,7 +59,7 @@ struct Loaded(Token, State);
 
 #[derive(Message, Clone, Copy)]
 #[rtype(result = "()")]
-pub enum Order {
+pub enum KeyCommand {
     /// Hand the state to the Writer, for a checkpoint.
     Save,
     /// Decide again, under new rules.
@@ -87,7 +87,7 @@ struct Key {
     /// `None` for an actor that takes keyless records in turn, and has no state.
     name: Option<KeyName>,
     slot: usize,
-    workshop: Rc<Workshop>,
+    context: Rc<ShardContext>,
     /// Replaced in the order of the mailbox, so that a repeat which Ingest has sent is still one when it arrives.
     ruleset: Arc<Ruleset>,
     state: State,
@@ -98,7 +98,7 @@ struct Key {
     /// The state has moved on since it was last handed to the Writer.
     is_dirty: bool,
     /// What it has added to the bytes that all keys remember.
-    weight: usize,
+    size_bytes: usize,
     queue: VecDeque<Work>,
     /// The number of the work at the head of the queue.
     head: u64,
@@ -113,22 +113,22 @@ impl Actor for Key {
 
 impl Drop for Key {
     fn drop(&mut self) {
-        self.workshop.shared.remembered.fetch_sub(self.weight, Ordering::Relaxed);
+        self.context.shared.remembered.fetch_sub(self.size_bytes, Ordering::Relaxed);
     }
 }
 
 impl Key {
-    fn new(name: Option<KeyName>, slot: usize, workshop: Rc<Workshop>) -> Self {
+    fn new(name: Option<KeyName>, slot: usize, context: Rc<ShardContext>) -> Self {
         Self {
             version: name.is_none().then_some(Token::ABSENT),
             name,
             slot,
-            ruleset: workshop.ruleset(),
-            workshop,
+            ruleset: context.ruleset(),
+            context,
             state: State::default(),
             expires: false,
             is_dirty: false,
-            weight: 0,
+            size_bytes: 0,
             queue: VecDeque::new(),
             head: 0,
             ahead: None,
@@ -154,8 +154,8 @@ impl Key {
         self.ruleset.rules.prepare(&mut self.state, &mut work.job.input);
         loop {
             match self.ruleset.rules.decide(self.name(), &self.state, &work.job.input, &work.answers) {
-                Decision::Ask(asks) if work.is_abandoned => work.give_up(&asks),
-                Decision::Ask(asks) => {
+                Decision::CallRequest(asks) if work.is_abandoned => work.give_up(&asks),
+                Decision::CallRequest(asks) => {
                     self.calls_out -= work.keep_only(&asks);
                     self.ask(&mut work, self.head, asks);
                     return Some(work);
@@ -193,7 +193,7 @@ impl Key {
     fn look_ahead(&mut self) {
         let overlapping = self.ruleset.calls.iter().filter(|live| live.call.overlap);
         // One key may fill its endpoints, but must not queue ahead of other keys.
-        let window: usize = overlapping.map(|live| self.workshop.shared.endpoints[live.endpoint].max_in_flight).sum();
+        let window: usize = overlapping.map(|live| self.context.shared.endpoints[live.endpoint].max_in_flight).sum();
         if window == 0 || self.queue.len() < 2 || self.name().is_none() {
             return;
         }
@@ -218,7 +218,7 @@ impl Key {
             Some(held) => format!("rules that work, or a record that gets through: {}", held.1),
             None => {
                 let calls = work.asked.iter().filter_map(|asked| self.ruleset.calls.get(asked.call));
-                let describe = calls.map(|live| match live.monitor.last_error() {
+                let describe = calls.map(|live| match live.breaker.last_error() {
                     Some(error) => format!("call `{}` (its last error: {error})", live.call.name),
                     None => format!("call `{}`", live.call.name),
                 });
@@ -258,7 +258,7 @@ impl Handler<Loaded> for Key {
 
     fn handle(&mut self, Loaded(version, state): Loaded, ctx: &mut Context<Self>) {
         (self.version, self.state) = (Some(version), state);
-        self.expires = self.workshop.shared.state_ttl.is_some() || self.state.latest.is_none();
+        self.expires = self.context.shared.state_ttl.is_some() || self.state.latest.is_none();
         self.weigh();
         self.advance(ctx);
     }
@@ -279,27 +279,27 @@ impl Handler<Answered> for Key {
     }
 }
 
-impl Handler<Order> for Key {
+impl Handler<KeyCommand> for Key {
     type Result = ();
 
-    fn handle(&mut self, order: Order, ctx: &mut Context<Self>) {
+    fn handle(&mut self, order: KeyCommand, ctx: &mut Context<Self>) {
         match order {
-            Order::Save => self.save(),
-            Order::Reconsider => {
-                (self.ruleset, self.ahead) = (self.workshop.ruleset(), None);
+            KeyCommand::Save => self.save(),
+            KeyCommand::Reconsider => {
+                (self.ruleset, self.ahead) = (self.context.ruleset(), None);
                 self.advance(ctx);
             }
-            Order::Abandon => {
+            KeyCommand::Abandon => {
                 if let Some(work) = self.queue.front_mut() {
                     work.is_abandoned = true;
                     self.advance(ctx);
                 }
             }
-            Order::DoubtWrites => {
+            KeyCommand::DoubtWrites => {
                 self.state.doubt_writes();
                 self.mark_dirty();
             }
-            Order::Stop => ctx.terminate(),
+            KeyCommand::Stop => ctx.terminate(),
         }
     }
 }

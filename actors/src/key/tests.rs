@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use actix::prelude::*;
 
-use super::lane::{Lane, Step, Steps};
-use super::workshop::Shared;
+use super::context::Shared;
+use super::shard::{Shard, ShardCommand, ShardCommands};
 use super::*;
 use crate::memory::MemoryStore;
 use crate::pipeline::Core;
-use crate::port::{KeyCommit, StateSwap, Step as StoreStep, Store, Write};
+use crate::port::{KeyCommit, ShardCommand as StoreStep, StateSwap, Store, Write};
 use crate::rules::decide::Outcome;
 use crate::testing::*;
 use crate::writer::{Commit, Report};
 
 struct Rig {
     core: Arc<Core>,
-    lane: Addr<Lane>,
+    shard: Addr<Shard>,
     keys: Vec<String>,
     api: Inbox<Call>,
     writer: Inbox<Report>,
@@ -28,8 +28,8 @@ impl Rig {
         let (core, api) = core_with_calls(settings(rules), store, FakeSource::new());
         let (reports, writer) = probe();
         let (shared, ruleset) = (Arc::new(Shared::new(&core, reports, Arc::default())), Self::ruleset(&core, rules));
-        let lane = Lane::create(|ctx| Lane::new(shared, 0, ruleset, ctx));
-        Self { core, lane, keys: Vec::new(), api, writer, next: 0 }
+        let shard = Shard::create(|ctx| Shard::new(shared, 0, ruleset, ctx));
+        Self { core, shard, keys: Vec::new(), api, writer, next: 0 }
     }
 
     fn ruleset(core: &Core, rules: &str) -> Arc<Ruleset> {
@@ -39,14 +39,14 @@ impl Rig {
     fn deliver(&mut self, name: &str, value: i64) {
         let mut steps = Vec::new();
         let slot = self.keys.iter().position(|known| known == name).unwrap_or_else(|| {
-            steps.push(Step::Start { slot: self.keys.len(), name: Some(name.into()) });
+            steps.push(ShardCommand::Start { slot: self.keys.len(), name: Some(name.into()) });
             self.keys.push(name.into());
             self.keys.len() - 1
         });
         let (_, input) =
             Self::ruleset(&self.core, "").rules.admit(color(self.next as i64, name, value), Delivery::Stream);
-        steps.push(Step::Deliver { slot, job: Process { ticket: Ticket(self.next), input, repair: None } });
-        self.lane.do_send(Steps(steps));
+        steps.push(ShardCommand::Deliver { slot, job: Process { id: RecordId(self.next), input, repair: None } });
+        self.shard.do_send(ShardCommands(steps));
         self.next += 1;
     }
 
@@ -56,7 +56,7 @@ impl Rig {
 
     async fn outcomes(&mut self) -> Vec<(usize, Outcome)> {
         let receipts = self.commits().await.into_iter().filter_map(|commit| commit.receipt);
-        receipts.map(|receipt| (receipt.ticket.0, receipt.outcome.unwrap())).collect()
+        receipts.map(|receipt| (receipt.id.0, receipt.outcome.unwrap())).collect()
     }
 }
 
@@ -97,7 +97,7 @@ fn an_unchanged_record_rides_with_the_checkpoint() {
         assert!(reports.iter().all(|report| report.commits.is_empty()) && rig.api.all().await.is_empty());
         assert_eq!(reports.iter().map(|report| report.finished.len()).sum::<usize>(), 3);
 
-        rig.lane.do_send(Steps(vec![Step::Save]));
+        rig.shard.do_send(ShardCommands(vec![ShardCommand::Save]));
         let report = rig.writer.next().await;
         let saved = State::decode(&report.commits[0].store.as_ref().unwrap().state.as_ref().unwrap().bytes).unwrap();
         assert!(report.is_saved && report.commits.len() == 1 && saved.latest.unwrap().message.offset == 3);
@@ -143,7 +143,7 @@ fn overlapping_calls_are_in_flight_together_and_apply_in_order() {
         let calls = rig.api.all().await;
         assert_eq!(calls.len(), 99 - 64, "the second record repeats the first");
         calls.into_iter().rev().for_each(echo);
-        assert!(rig.outcomes().await.iter().map(|(ticket, _)| *ticket).eq((0..100).filter(|&ticket| ticket != 1)));
+        assert!(rig.outcomes().await.iter().map(|(id, _)| *id).eq((0..100).filter(|&id| id != 1)));
     });
 }
 
@@ -155,8 +155,9 @@ fn abandoning_cancels_the_calls_and_lets_the_next_record_go() {
         rig.deliver("red", 7);
         let calls = rig.api.all().await;
         let (reply, inspection) = oneshot::channel();
-        let inspect = Step::Inspect { slot: 0, inspect: Inspect(reply) };
-        rig.lane.do_send(Steps(vec![inspect, Step::Order { slot: 0, order: Order::Abandon }]));
+        let inspect = ShardCommand::Inspect { slot: 0, inspect: Inspect(reply) };
+        rig.shard
+            .do_send(ShardCommands(vec![inspect, ShardCommand::KeyCommand { slot: 0, order: KeyCommand::Abandon }]));
         assert!(inspection.await.unwrap().waiting_for.unwrap().contains("call `square`"));
         assert_eq!(rig.outcomes().await, [(0, Outcome::Dead)]);
         assert_eq!(rig.api.all().await.len(), 2);
@@ -176,7 +177,7 @@ fn after_twenty_failed_keys_records_wait_for_one_that_works_or_for_new_rules() {
 
         (0..25).for_each(|n| rig.deliver(&format!("b{n}"), 0));
         assert_eq!(rig.outcomes().await.len(), 20);
-        rig.lane.do_send(Steps(vec![Step::Adopt(Rig::ruleset(&rig.core, &rules("record.value")))]));
+        rig.shard.do_send(ShardCommands(vec![ShardCommand::Adopt(Rig::ruleset(&rig.core, &rules("record.value")))]));
         assert_eq!(rig.outcomes().await.iter().filter(|(_, outcome)| *outcome == Outcome::Changed).count(), 5);
     });
 }

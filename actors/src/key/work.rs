@@ -6,14 +6,14 @@ use smallvec::SmallVec;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::{Key, Process};
-use crate::enrich::{Asker, Perform};
-use crate::rules::decide::{Answer, Ask};
+use crate::enrich::{Asker, StartCall};
+use crate::rules::decide::{CallRequest, CallResult};
 use crate::rules::input::{Delivery, Input};
 use crate::rules::state::CallFailure;
 
 pub(super) struct Work {
     pub job: Process,
-    pub answers: Vec<Answer>,
+    pub answers: Vec<CallResult>,
     pub asked: SmallVec<[Asked; 2]>,
     pub is_abandoned: bool,
     /// While it waits on broken rules: the wait, and what it would die of.
@@ -44,7 +44,7 @@ impl Work {
 
     /// Cancels the calls that are not among `asks`, and tells how many those were.
     #[inline]
-    pub fn keep_only(&mut self, asks: &[Ask]) -> usize {
+    pub fn keep_only(&mut self, asks: &[CallRequest]) -> usize {
         let before = self.asked.len();
         self.asked.retain_mut(|asked| {
             asks.iter().find(|ask| ask.input == asked.input).map(|ask| asked.call = ask.call).is_some()
@@ -53,17 +53,17 @@ impl Work {
     }
 
     /// Tells whether it was the last answer, or `None` if the call had been cancelled.
-    pub fn take_answer(&mut self, answer: Answer) -> Option<bool> {
+    pub fn take_answer(&mut self, answer: CallResult) -> Option<bool> {
         self.asked.swap_remove(self.asked.iter().position(|asked| asked.input == answer.input)?).cancel = None;
         self.answers.reserve_exact(self.asked.len() + 1);
         self.answers.push(answer);
         Some(self.asked.is_empty())
     }
 
-    pub fn give_up(&mut self, asks: &[Ask]) {
+    pub fn give_up(&mut self, asks: &[CallRequest]) {
         let failure = CallFailure { cause: "abandoned by an operator".into(), poison: false };
         let at_ms = chrono::Utc::now().timestamp_millis();
-        self.answers.extend(asks.iter().map(|ask| Answer { input: ask.input, reply: Err(failure.clone()), at_ms }));
+        self.answers.extend(asks.iter().map(|ask| CallResult { input: ask.input, reply: Err(failure.clone()), at_ms }));
     }
 
     /// The same on retry and after a crash. A repair gets its own, or the API would repeat its old answer.
@@ -86,7 +86,7 @@ impl Key {
     }
 
     /// Starts those of `asks` that are neither answered nor under way.
-    pub(super) fn ask(&mut self, work: &mut Work, number: u64, asks: Vec<Ask>) {
+    pub(super) fn ask(&mut self, work: &mut Work, number: u64, asks: Vec<CallRequest>) {
         let key = self.hash(&work.job.input);
         for ask in asks {
             let mut known =
@@ -97,9 +97,9 @@ impl Key {
             let (call, (cancel, cancelled)) = (self.ruleset.calls[ask.call].clone(), AbortHandle::new_pair());
             work.asked.push(Asked { call: ask.call, input: ask.input, cancel: Some(cancel) });
             self.calls_out += 1;
-            self.workshop.enrichers[call.endpoint].do_send(Perform {
+            self.context.enrichers[call.endpoint].do_send(StartCall {
                 key,
-                idempotency_key: work.idempotency_key(ask.input, self.workshop.shared.pipeline),
+                idempotency_key: work.idempotency_key(ask.input, self.context.shared.pipeline),
                 refresh: matches!(work.job.input.delivery, Delivery::Refresh | Delivery::Redrive),
                 asker: Asker { slot: self.slot, work: number },
                 call,

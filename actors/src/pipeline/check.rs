@@ -4,7 +4,7 @@ use crate::enrich::http;
 use crate::rules::key::KeyRule;
 use crate::rules::spec::Invalid;
 use crate::rules::write::MAX_TTL;
-use crate::rules::{Rules, Setting};
+use crate::rules::{CompileContext, Rules};
 use crate::settings::Settings;
 
 /// What Redis takes as one value, which a key's state must fit in twice over.
@@ -28,7 +28,7 @@ pub fn compile(settings: &Settings) -> Result<Rules, Invalid> {
     Rules::compile(&settings.rules, &setting(settings)?)
 }
 
-pub(super) fn setting(settings: &Settings) -> Result<Setting, Invalid> {
+pub(super) fn setting(settings: &Settings) -> Result<CompileContext, Invalid> {
     let limits = &settings.limits;
     let mut amounts = vec![
         (vec!["limits", "max_keys"], limits.max_keys as u64),
@@ -65,7 +65,7 @@ pub(super) fn setting(settings: &Settings) -> Result<Setting, Invalid> {
     if settings.state_ttl.is_some_and(|ttl| ttl.as_secs() == 0 || ttl > MAX_TTL) {
         return Err(Invalid::new(&["redis", "state_ttl"], "must be between 1 s and 100 years"));
     }
-    Ok(Setting {
+    Ok(CompileContext {
         key: KeyRule::compile(settings.key.as_deref())?,
         endpoints: settings.endpoints.keys().cloned().collect(),
         hash_tags: settings.hash_tags,

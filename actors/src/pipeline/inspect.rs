@@ -12,7 +12,7 @@ use crate::flow::health::Condition;
 use crate::key::Inspection;
 use crate::port::{DeadLetter, KeyName, Origin};
 use crate::rules::decide::Outcome;
-use crate::rules::state::{Memo, State};
+use crate::rules::state::{SavedResult, State};
 use crate::rules::value::Value;
 use crate::rules::write::Content;
 use crate::ruleset::LiveCall;
@@ -29,9 +29,9 @@ impl Pipeline {
         // Read first, so that a record which is counted as finished is no longer counted as in flight.
         let records =
             Outcome::NAMES.into_iter().zip(self.core.metrics.records.iter().map(|counter| counter.get())).collect();
-        let board = self.core.board.lock();
-        let (mut status, halted, ruleset) = (board.status.clone(), board.halted, board.ruleset.clone());
-        drop(board);
+        let snapshot = self.core.snapshot.lock();
+        let (mut status, halted, ruleset) = (snapshot.status.clone(), snapshot.halted, snapshot.ruleset.clone());
+        drop(snapshot);
         if let Some(why) = halted {
             (status.gate, status.gate_reason) = (Gate::Paused, why.into());
         }
@@ -52,7 +52,7 @@ impl Pipeline {
         ];
         CallStatus {
             endpoint: live.call.endpoint.clone(),
-            health: match live.monitor.condition() {
+            health: match live.breaker.condition() {
                 Condition::Up => "up",
                 Condition::Down => "down",
                 Condition::Broken => "broken",
@@ -62,7 +62,7 @@ impl Pipeline {
             avoided: avoided.into_iter().map(|(reason, counter)| (reason, counter.get())).collect(),
             in_flight,
             concurrency,
-            last_error: live.monitor.last_error(),
+            last_error: live.breaker.last_error(),
         }
     }
 
@@ -73,7 +73,7 @@ impl Pipeline {
 
     /// The file's rules, as version 0, until the store has been read.
     pub fn rules(&self) -> RulesView {
-        let history = self.core.board.lock().history.clone();
+        let history = self.core.snapshot.lock().history.clone();
         let (version, rules) =
             history.first().map_or((0, &self.core.settings.rules), |live| (live.version, &live.rules));
         RulesView { version, rules: rules.clone(), history }
@@ -118,7 +118,7 @@ impl Pipeline {
             if has_more {
                 return ControlFlow::Break(());
             }
-            room = room.saturating_sub(letter.message.weight() as u64);
+            room = room.saturating_sub(letter.message.size_bytes() as u64);
             letters.push((id, letter));
             ControlFlow::Continue(())
         };
@@ -161,7 +161,7 @@ fn position(origin: Origin) -> RecordPosition {
     RecordPosition { partition: origin.partition, offset: origin.offset, timestamp }
 }
 
-fn explain_call(memo: &Memo) -> CallExplanation {
+fn explain_call(memo: &SavedResult) -> CallExplanation {
     CallExplanation {
         result: memo.outcome.as_ref().ok().filter(|_| memo.in_use).and_then(raw),
         error: memo.outcome.as_ref().err().map(|failure| failure.cause.clone()),

@@ -23,14 +23,14 @@ use crate::ingest::{Ingest, InspectKey, Stop};
 use crate::key::{Inspect, Inspection};
 use crate::metrics::Metrics;
 use crate::port::{
-    ApiFactory, ControlFeed, DeadLetter, KeyName, Landmark, Sink, Source, SourceKind, Store, Token, Unavailable,
+    ApiFactory, ControlFeed, DeadLetter, KeyName, OffsetSpec, Sink, Source, SourceKind, Store, Token, Unavailable,
 };
-use crate::rules::Setting;
+use crate::rules::CompileContext;
 use crate::rules::spec::{Invalid, RulesSpec};
 use crate::ruleset::Ruleset;
 use crate::settings::Settings;
 use crate::view::{RulesVersion, RulesView, Status};
-use crate::writer::Outlets;
+use crate::writer::Outputs;
 pub use check::{Checked, check, compile};
 
 /// How long shutdown waits for each of the store and the source to take note.
@@ -71,7 +71,7 @@ impl From<Unavailable> for Error {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Replay {
-    From(Landmark),
+    From(OffsetSpec),
     /// The ranges that were skipped while the gate was `DISABLED`.
     Skipped,
 }
@@ -79,7 +79,7 @@ pub enum Replay {
 /// What the actors and the handle share, for the life of the process.
 pub(crate) struct Core {
     pub settings: Settings,
-    pub setting: Setting,
+    pub setting: CompileContext,
     /// Names this process as the holder of the lease.
     pub instance: Token,
     pub source: Arc<dyn Source>,
@@ -90,13 +90,13 @@ pub(crate) struct Core {
     pub directory: Arc<Directory>,
     pub blockers: Blockers,
     pub metrics: Arc<Metrics>,
-    pub board: Mutex<Board>,
+    pub snapshot: Mutex<StatusSnapshot>,
     pub ended: watch::Sender<Option<Result<(), String>>>,
 }
 
 /// Where the actors post what they know, so that asking for it never waits for one of them.
 #[derive(Default)]
-pub(crate) struct Board {
+pub(crate) struct StatusSnapshot {
     pub status: Status,
     /// Why nothing is read, whatever the gate says.
     pub halted: Option<&'static str>,
@@ -107,7 +107,7 @@ pub(crate) struct Board {
 
 impl Core {
     pub fn new(settings: Settings, ports: &Ports, threads: usize) -> Result<Self, Invalid> {
-        let setting = Setting { has_sinks: !ports.sinks.is_empty(), ..check::setting(&settings)? };
+        let setting = CompileContext { has_sinks: !ports.sinks.is_empty(), ..check::setting(&settings)? };
         let cache = Arc::new(Cache::new(settings.limits.max_cache.as_u64() as usize));
         let share = |(name, endpoint): (&String, _)| {
             Arc::new(SharedEndpoint::new(
@@ -130,7 +130,7 @@ impl Core {
             directory: Arc::default(),
             blockers: ports.blockers.clone(),
             metrics: Arc::default(),
-            board: Mutex::new(Board { status, ..Board::default() }),
+            snapshot: Mutex::new(StatusSnapshot { status, ..StatusSnapshot::default() }),
             ended: watch::Sender::default(),
             cache,
             settings,
@@ -179,10 +179,10 @@ impl Pipeline {
         let core = Arc::new(Core::new(settings, &ports, threads.max(1))?);
         let threads = (0..threads.max(1)).map(|_| Thread((threads > 0).then(|| Arbiter::new().handle()))).collect();
         let Ports { control: feed, sinks, on_dead, .. } = ports;
-        let outlets = Outlets::new(&core, sinks, on_dead);
+        let outputs = Outputs::new(&core, sinks, on_dead);
         let ingest = Context::new();
         let control = Control::start(core.clone(), feed, ingest.address().recipient());
-        let ingest = ingest.run(Ingest::new(core.clone(), threads, outlets, control.clone().recipient()));
+        let ingest = ingest.run(Ingest::new(core.clone(), threads, outputs, control.clone().recipient()));
         Ok(Self { core, ingest, control })
     }
 
@@ -202,7 +202,7 @@ impl Pipeline {
     }
 
     pub async fn set_gate(&self, gate: Gate) -> Result<(), Error> {
-        match self.core.board.lock().halted {
+        match self.core.snapshot.lock().halted {
             Some(why) if gate != Gate::Paused => return Err(Error::Conflict(why.into())),
             _ => {}
         }

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::{Error, Pipeline, Replay};
 use crate::ingest::claim;
 use crate::ingest::repair::{Repair, Task};
-use crate::port::{DeadLetter, KeyName, LetterOp, Partition, SourceKind, Step, Token};
+use crate::port::{DeadLetter, KeyName, LetterOp, Partition, SourceKind, Token, Transaction};
 use crate::rules::key::MAX_KEY_BYTES;
 use crate::rules::spec::Invalid;
 use crate::view::Queued;
@@ -54,7 +54,7 @@ impl Pipeline {
         let removals =
             self.select(ids, |_, letter| LetterOp::Remove { origin: letter.origin(), key: letter.key }).await?;
         for letters in removals.chunks(REPAIRS_PER_WRITE) {
-            self.core.store.commit(&Step { letters: letters.to_vec(), ..Step::default() }).await?;
+            self.core.store.commit(&Transaction { letters: letters.to_vec(), ..Transaction::default() }).await?;
         }
         Ok(removals.len() as u64)
     }
@@ -84,7 +84,7 @@ impl Pipeline {
         let store = &self.core.store;
         // The partition that a record came from may be gone, with its topic or its scale mode.
         let partition_count = match self.core.source.kind() {
-            SourceKind::Log => self.core.source.locate(crate::port::Landmark::Latest).await?.len().max(1),
+            SourceKind::Log => self.core.source.locate(crate::port::OffsetSpec::Latest).await?.len().max(1),
             SourceKind::Queue | SourceKind::Finite => 1,
         };
         let request = format!("{:016}-{:016x}", chrono::Utc::now().timestamp_micros(), Token::fresh().0);
@@ -115,7 +115,7 @@ impl Pipeline {
         if self.core.source.kind() != SourceKind::Log {
             return Err(Error::Conflict("only a Kafka source can be replayed".into()));
         }
-        let topic_id = self.core.board.lock().topic_id;
+        let topic_id = self.core.snapshot.lock().topic_id;
         let topic_id = topic_id.ok_or_else(|| Error::Unavailable("still starting: see `blocked` in /status".into()))?;
         claim::replay(&self.core, topic_id, from).await?;
         tracing::info!("replaying from {from:?}");

@@ -12,8 +12,8 @@ mod store;
 pub use api::{Api, ApiFactory, HttpRequest, HttpResponse, TransportError};
 pub use feed::{ControlFeed, ControlMessage};
 pub use sink::{Refusal, Row, Sink};
-pub use source::{Assignment, Batch, Landmark, Offsets, Source, SourceKind};
-pub use store::{Committed, DeadLetter, Fence, Grant, KeyCommit, LetterOp, StateSwap, Step, Store, Token};
+pub use source::{Assignment, Batch, OffsetSpec, Offsets, Source, SourceKind};
+pub use store::{Committed, DeadLetter, Fence, Grant, KeyCommit, LetterOp, StateSwap, Store, Token, Transaction};
 
 pub use crate::flow::position::Position;
 pub use crate::rules::message::{Extra, KeyName, Message, Offset, Origin, Partition};

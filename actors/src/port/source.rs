@@ -40,7 +40,7 @@ pub struct Batch {
 
 /// A place in a log.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub enum Landmark {
+pub enum OffsetSpec {
     #[default]
     Earliest,
     Latest,
@@ -57,8 +57,8 @@ pub trait Source: Send + Sync {
     /// Waits for the first, or the next, assignment. Cancel-safe.
     async fn assignment(&self) -> Assignment;
 
-    /// Where `landmark` lies in every partition of the topic, assigned or not. Asked only of a [`SourceKind::Log`].
-    async fn locate(&self, landmark: Landmark) -> PortResult<Offsets>;
+    /// Where `spec` lies in every partition of the topic, assigned or not. Asked only of a [`SourceKind::Log`].
+    async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets>;
 
     /// Reads from `starts` until the receiver is dropped. The channel is short, and a full one is the only
     /// backpressure: it may stay full for days. If the source closes it, the engine starts again from its position.

@@ -30,7 +30,7 @@ impl Token {
 
 /// One atomic change of the store. See [`Store::commit`].
 #[derive(Debug, Clone, Default)]
-pub struct Step {
+pub struct Transaction {
     /// The value that every fence of this step takes.
     pub token: Token,
     pub fences: Vec<Fence>,
@@ -130,7 +130,7 @@ pub trait Store: Send + Sync {
     ///
     /// A sharded store may apply it in three atomic stages: the check of the fences with the letters; each key with
     /// its writes; the fences, checked again, with the positions and repairs.
-    async fn commit(&self, step: &Step) -> PortResult<Committed>;
+    async fn commit(&self, step: &Transaction) -> PortResult<Committed>;
 
     /// The fence and position of every partition that has either.
     async fn positions(&self) -> PortResult<BTreeMap<Partition, (Token, Option<Position>)>>;

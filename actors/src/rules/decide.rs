@@ -4,13 +4,13 @@ use super::Rules;
 use super::derive::{Derivation, Derived};
 use super::expr::{EvalError, Scope};
 use super::input::{Delivery, Input, Kind};
-use super::order::Place;
+use super::order::Recency;
 use super::record::Record;
 use super::request::{Request, Response};
 use super::spec::Emit;
-use super::state::{CallFailure, Memo, Reason, State};
+use super::state::{CallFailure, Reason, SavedResult, State};
 use super::value::Value;
-use super::write::{self, Write, Written};
+use super::write::{self, OutputState, Write};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
@@ -29,7 +29,7 @@ impl Outcome {
 
 /// A call that a record needs.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Ask {
+pub struct CallRequest {
     /// An index into [`Rules::calls`].
     pub call: usize,
     pub input: u128,
@@ -39,7 +39,7 @@ pub struct Ask {
 }
 
 #[derive(Debug, Clone)]
-pub struct Answer {
+pub struct CallResult {
     /// Stands for the call's definition too, so an answer outlives a change of rules that leaves the call alone.
     pub input: u128,
     pub reply: Result<Response, CallFailure>,
@@ -53,7 +53,7 @@ pub enum Decision {
     /// It repeats what matters of the latest record, and no sink wants it. Apply [`Change::Advance`].
     Unchanged,
     /// Decide again when any of these is answered. They include those asked before and not answered yet.
-    Ask(Vec<Ask>),
+    CallRequest(Vec<CallRequest>),
     Verdict(Box<Verdict>),
 }
 
@@ -63,23 +63,23 @@ pub struct Verdict {
     pub change: Change,
     pub writes: Vec<Write>,
     /// Whether a call ran or a write differs, so that it must be stored at once rather than with a checkpoint.
-    pub urgent: bool,
+    pub needs_commit: bool,
     /// What the sinks get: `Some(None)` for an erasure.
     pub row: Option<Option<String>>,
-    pub death: Option<Death>,
+    pub death: Option<Failure>,
     /// A bit for each call whose saved result was used, and for each that its `when` ruled out.
     pub reused: u64,
     pub ruled_out: u64,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct Death {
+pub struct Failure {
     pub cause: String,
     /// An expression failed, which may be the rules' fault rather than the record's.
     pub by_expression: bool,
 }
 
-impl Death {
+impl Failure {
     pub(super) fn in_expression(label: &str, error: &EvalError) -> Self {
         Self { cause: format!("{label}: {error}"), by_expression: true }
     }
@@ -93,8 +93,8 @@ pub enum Change {
     Advance,
     /// So it does, with these results and writes.
     Replace {
-        calls: Vec<Memo>,
-        written: Vec<Written>,
+        calls: Vec<SavedResult>,
+        written: Vec<OutputState>,
         settled: bool,
     },
     Erase,
@@ -102,16 +102,30 @@ pub enum Change {
 
 impl Verdict {
     pub(super) fn new(outcome: Outcome, change: Change) -> Self {
-        Self { outcome, change, writes: Vec::new(), urgent: false, row: None, death: None, reused: 0, ruled_out: 0 }
+        Self {
+            outcome,
+            change,
+            writes: Vec::new(),
+            needs_commit: false,
+            row: None,
+            death: None,
+            reused: 0,
+            ruled_out: 0,
+        }
     }
 
-    fn dead(death: Death) -> Self {
+    fn dead(death: Failure) -> Self {
         Self { death: Some(death), ..Self::new(Outcome::Dead, Change::None) }
     }
 
-    fn with_writes(mut self, old: &[Written], wanted: Vec<write::Wanted>, force: bool) -> (Self, Vec<Written>, bool) {
+    fn with_writes(
+        mut self,
+        old: &[OutputState],
+        wanted: Vec<write::Wanted>,
+        force: bool,
+    ) -> (Self, Vec<OutputState>, bool) {
         let diff = write::diff(old, wanted, force);
-        self.urgent |= diff.changed || force;
+        self.needs_commit |= diff.changed || force;
         self.writes = diff.writes;
         (self, diff.written, diff.changed)
     }
@@ -125,9 +139,9 @@ impl From<Verdict> for Decision {
 
 /// What `filter` and `clear_when` make of a record.
 enum Screening {
-    Passed { clear: Result<bool, Death> },
+    Passed { clear: Result<bool, Failure> },
     Filtered,
-    Dead(Death),
+    Dead(Failure),
 }
 
 /// What is known before any call.
@@ -137,13 +151,13 @@ enum Triage<'a> {
     Go {
         scope: Scope<'a>,
         late: bool,
-        clear: Result<bool, Death>,
+        clear: Result<bool, Failure>,
     },
 }
 
 impl Rules {
     /// `state` and `input` have been through [`Rules::prepare`]. A keyless record has the default state.
-    pub fn decide(&self, key: Option<&str>, state: &State, input: &Input, answers: &[Answer]) -> Decision {
+    pub fn decide(&self, key: Option<&str>, state: &State, input: &Input, answers: &[CallResult]) -> Decision {
         let (scope, late, clear) = match self.triage(key, state, input) {
             Triage::Decided(decision) => return decision,
             Triage::Go { scope, late, clear } => (scope, late, clear),
@@ -179,7 +193,7 @@ impl Rules {
                     Derivation { rules: self, state, scope, answers, refresh: input.delivery == Delivery::Refresh };
                 derived = match derivation.results() {
                     Ok(derived) => derived,
-                    Err(asks) => return Decision::Ask(asks),
+                    Err(asks) => return Decision::CallRequest(asks),
                 };
                 self.conclude(state, &scope, &mut derived, late, force)
             }
@@ -189,7 +203,7 @@ impl Rules {
         if wanted && verdict.death.is_none() {
             match self.row(&Scope { results: &derived.results, ..scope }) {
                 Ok(row) => verdict.row = Some(Some(row)),
-                Err(error) => verdict.death = Some(Death::in_expression("output", &error)),
+                Err(error) => verdict.death = Some(Failure::in_expression("output", &error)),
             }
         }
         if verdict.death.is_some() {
@@ -210,14 +224,14 @@ impl Rules {
         }
         let again = input.delivery != Delivery::Stream;
         let place = state.order.place(&input.record.message.origin, again);
-        if !again && matches!(place, Place::Latest | Place::Seen) {
+        if !again && matches!(place, Recency::Latest | Recency::Seen) {
             return Triage::Decided(Decision::Duplicate);
         }
         // What an operator erased does not come back with a replay.
-        let late = !(place == Place::Newer || (place == Place::Latest && state.latest.is_some()));
+        let late = !(place == Recency::Newer || (place == Recency::Latest && state.latest.is_some()));
         match &input.kind {
             Kind::Fault(cause) => {
-                return decided(Verdict::dead(Death { cause: cause.to_string(), by_expression: false }));
+                return decided(Verdict::dead(Failure { cause: cause.to_string(), by_expression: false }));
             }
             Kind::Tombstone if late => return decided(Verdict::new(Outcome::Late, Change::None)),
             Kind::Tombstone => {
@@ -232,7 +246,7 @@ impl Rules {
             }
             Kind::Record | Kind::Erase => {}
         }
-        scope.previous = if place == Place::Latest { state.before.as_deref() } else { state.latest.as_ref() };
+        scope.previous = if place == Recency::Latest { state.before.as_deref() } else { state.latest.as_ref() };
         if self.is_screened_by_fingerprint && self.repeats(state, input) {
             return Triage::Go { scope, late, clear: Ok(false) };
         }
@@ -247,12 +261,12 @@ impl Rules {
     fn screen(&self, scope: &Scope<'_>) -> Screening {
         match self.filter.as_ref().map(|filter| filter.test(scope)) {
             Some(Ok(false)) => return Screening::Filtered,
-            Some(Err(error)) => return Screening::Dead(Death::in_expression("filter", &error)),
+            Some(Err(error)) => return Screening::Dead(Failure::in_expression("filter", &error)),
             Some(Ok(true)) | None => {}
         }
         let clear = match self.clear_when.as_ref().map(|clear_when| clear_when.test(scope)) {
             None | Some(Err(EvalError::Missing(_))) => Ok(false),
-            Some(tested) => tested.map_err(|error| Death::in_expression("clear_when", &error)),
+            Some(tested) => tested.map_err(|error| Failure::in_expression("clear_when", &error)),
         };
         Screening::Passed { clear }
     }
@@ -308,7 +322,7 @@ impl Rules {
         force: bool,
     ) -> Verdict {
         let Derived { reused, ruled_out, called, .. } = *derived;
-        let verdict = Verdict { reused, ruled_out, urgent: called, ..Verdict::new(Outcome::Late, Change::None) };
+        let verdict = Verdict { reused, ruled_out, needs_commit: called, ..Verdict::new(Outcome::Late, Change::None) };
         if late {
             return Verdict { death: derived.death.take(), ..verdict };
         }
@@ -393,7 +407,7 @@ impl Rules {
 
     /// The overlapping calls that a queued record will need if all records before it succeed. `shadow` is the state
     /// that those will leave, and is moved on. A wrong guess costs a call or a delay, and never changes a verdict.
-    pub fn forecast(&self, key: Option<&str>, shadow: &mut State, input: &Input) -> Vec<Ask> {
+    pub fn forecast(&self, key: Option<&str>, shadow: &mut State, input: &Input) -> Vec<CallRequest> {
         let mut input = input.clone();
         self.prepare(shadow, &mut input);
         let mut asks = Vec::new();

@@ -2,9 +2,9 @@
 
 use super::Rules;
 use super::call::Call;
-use super::decide::{Answer, Ask, Death};
+use super::decide::{CallRequest, CallResult, Failure};
 use super::expr::{EvalError, Scope};
-use super::state::{CallFailure, Memo, Reason, State};
+use super::state::{CallFailure, Reason, SavedResult, State};
 use super::value::{NULL, Value};
 use super::write::Wanted;
 
@@ -12,7 +12,7 @@ pub(super) struct Derivation<'a> {
     pub rules: &'a Rules,
     pub state: &'a State,
     pub scope: Scope<'a>,
-    pub answers: &'a [Answer],
+    pub answers: &'a [CallResult],
     /// Saved results do not count.
     pub refresh: bool,
 }
@@ -21,9 +21,9 @@ pub(super) struct Derivation<'a> {
 pub(super) struct Derived<'a> {
     /// In the order of the rules' calls.
     pub results: Vec<Value<'a>>,
-    pub memos: Vec<Memo>,
+    pub memos: Vec<SavedResult>,
     /// The first failure.
-    pub death: Option<Death>,
+    pub death: Option<Failure>,
     /// Whether an answer was used.
     pub called: bool,
     /// Whether any call stands differently than for the latest record.
@@ -37,8 +37,8 @@ pub(super) struct Derived<'a> {
 enum Standing<'a> {
     RuledOut,
     Saved(&'a Value<'static>),
-    Answered(Memo),
-    Unanswered(Ask),
+    Answered(SavedResult),
+    Unanswered(CallRequest),
 }
 
 fn any_of(calls: &[usize], bits: u64) -> bool {
@@ -52,15 +52,15 @@ impl Call {
         outcome: Result<Value<'static>, CallFailure>,
         at_ms: i64,
         reason: Reason,
-    ) -> Memo {
+    ) -> SavedResult {
         let (name, definition) = (self.name.as_str().into(), self.definition as u64);
-        Memo { name, definition, input: input.to_le_bytes(), outcome, in_use: true, at_ms, reason }
+        SavedResult { name, definition, input: input.to_le_bytes(), outcome, in_use: true, at_ms, reason }
     }
 }
 
 impl<'a> Derivation<'a> {
     /// Every call's result, or else the calls that can be made now.
-    pub fn results(&self) -> Result<Derived<'a>, Vec<Ask>> {
+    pub fn results(&self) -> Result<Derived<'a>, Vec<CallRequest>> {
         let mut derived = Derived { results: vec![NULL; self.rules.calls.len()], ..Derived::default() };
         let (mut asks, mut open) = (Vec::new(), 0u64);
         for &index in &self.rules.call_order {
@@ -74,7 +74,7 @@ impl<'a> Derivation<'a> {
                 true => None,
                 false => Some(self.standing(index, saved, &Scope { results: &derived.results, ..self.scope })),
             };
-            let keep = |in_use: bool| saved.map(|saved| Memo { in_use, ..saved.clone() });
+            let keep = |in_use: bool| saved.map(|saved| SavedResult { in_use, ..saved.clone() });
             let memo = match standing {
                 Some(Ok(Standing::Unanswered(ask))) => {
                     asks.push(ask);
@@ -96,13 +96,13 @@ impl<'a> Derivation<'a> {
                         Ok(result) => derived.results[index] = result.clone(),
                         Err(failure) => {
                             let cause = format!("call `{}`: {}", call.name, failure.cause);
-                            derived.fail(bit, Death { cause, by_expression: false });
+                            derived.fail(bit, Failure { cause, by_expression: false });
                         }
                     }
                     Some(memo)
                 }
                 Some(Err((part, error))) => {
-                    derived.fail(bit, Death::in_expression(&format!("calls.{}{part}", call.name), &error));
+                    derived.fail(bit, Failure::in_expression(&format!("calls.{}{part}", call.name), &error));
                     None
                 }
                 None => {
@@ -124,7 +124,7 @@ impl<'a> Derivation<'a> {
     fn standing(
         &self,
         index: usize,
-        saved: Option<&'a Memo>,
+        saved: Option<&'a SavedResult>,
         scope: &Scope<'_>,
     ) -> Result<Standing<'a>, (&'static str, EvalError)> {
         let call = &self.rules.calls[index];
@@ -135,8 +135,8 @@ impl<'a> Derivation<'a> {
         let reason = match saved {
             _ if self.refresh => Reason::Refresh,
             None => Reason::NoResult,
-            Some(Memo { outcome: Err(_), .. }) => Reason::FailedBefore,
-            Some(Memo { outcome: Ok(result), input: same, .. }) if *same == input.to_le_bytes() => {
+            Some(SavedResult { outcome: Err(_), .. }) => Reason::FailedBefore,
+            Some(SavedResult { outcome: Ok(result), input: same, .. }) if *same == input.to_le_bytes() => {
                 return Ok(Standing::Saved(result));
             }
             Some(memo) if memo.definition != call.definition as u64 => Reason::DefinitionChanged,
@@ -144,8 +144,8 @@ impl<'a> Derivation<'a> {
         };
         let Some(answer) = self.answers.iter().find(|answer| answer.input == input) else {
             let request = request.map_or_else(|| call.request(scope), Ok).map_err(|error| ("", error))?;
-            let poison = matches!(saved, Some(Memo { outcome: Err(CallFailure { poison: true, .. }), .. }));
-            return Ok(Standing::Unanswered(Ask { call: index, input, request, poison }));
+            let poison = matches!(saved, Some(SavedResult { outcome: Err(CallFailure { poison: true, .. }), .. }));
+            return Ok(Standing::Unanswered(CallRequest { call: index, input, request, poison }));
         };
         let outcome = match &answer.reply {
             Ok(response) => Ok(call.result(scope, response).map_err(|error| (".result", error))?),
@@ -165,7 +165,7 @@ impl<'a> Derived<'a> {
         }
     }
 
-    fn fail(&mut self, calls: u64, death: Death) {
+    fn fail(&mut self, calls: u64, death: Failure) {
         self.failed |= calls;
         self.death.get_or_insert(death);
     }
@@ -178,7 +178,7 @@ impl<'a> Derived<'a> {
             wanted.extend(match (!any_of(&write.after, self.failed)).then(|| write.eval(&scope)) {
                 Some(Ok(value)) => value,
                 Some(Err(error)) => {
-                    self.death.get_or_insert_with(|| Death::in_expression(&write.label, &error));
+                    self.death.get_or_insert_with(|| Failure::in_expression(&write.label, &error));
                     write.blank(&scope)
                 }
                 None => write.blank(&scope),

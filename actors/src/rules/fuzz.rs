@@ -6,7 +6,7 @@ use super::expr::{Compiler, Root, Scope};
 use super::json::{self, JsonError};
 use super::message::Message;
 use super::record::Record;
-use super::state::{Memo, Reason, State};
+use super::state::{Reason, SavedResult, State};
 use super::template::Template;
 use super::value::Value;
 use crate::fuzz::{self, NAMES, Rng, meaning, pick};

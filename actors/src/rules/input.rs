@@ -60,7 +60,7 @@ impl Rules {
     pub fn admit(&self, message: Message, delivery: Delivery) -> (Owner, Input) {
         let mut input = Input { record: Record::bare(message), kind: Kind::Record, delivery };
         let (record, key_rule) = (&mut input.record, &self.setting.key);
-        let (size, limit) = (record.message.weight(), self.setting.max_record_bytes);
+        let (size, limit) = (record.message.size_bytes(), self.setting.max_record_bytes);
         let parsed = match record.message.extra.as_ref().and_then(|extra| extra.fault.clone()) {
             Some(fault) => Err(fault),
             None if size > limit => Err(format!("the record has {size} bytes, and limits.max_record is {limit}")),

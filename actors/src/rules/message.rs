@@ -106,7 +106,7 @@ impl Message {
     }
 
     /// The bytes that it holds beyond its own size.
-    pub fn weight(&self) -> usize {
+    pub fn size_bytes(&self) -> usize {
         let headers = self.extra.iter().flat_map(|extra| &extra.headers);
         self.payload.as_ref().map_or(0, Vec::len)
             + self.key.as_ref().map_or(0, SmallVec::len)

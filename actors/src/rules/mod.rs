@@ -40,7 +40,7 @@ const EARLY_ROOTS: [Root; 4] = [Root::Record, Root::Previous, Root::Key, Root::M
 
 /// What rules are compiled against: the part of the configuration that they cannot change.
 #[derive(Debug, Clone)]
-pub struct Setting {
+pub struct CompileContext {
     pub key: KeyRule,
     pub endpoints: Vec<String>,
     pub hash_tags: bool,
@@ -58,7 +58,7 @@ pub struct Rules {
     /// Whether a record without a key is dead.
     pub needs_key: bool,
     pub reads_previous: bool,
-    setting: Setting,
+    setting: CompileContext,
     fields: Fields,
     call_names: Vec<String>,
     /// Indexes into `calls`, each after those that it reads.
@@ -102,7 +102,7 @@ fn calls_read<'a>(reads: impl Iterator<Item = &'a Path>, count: usize) -> Vec<us
 }
 
 impl Rules {
-    pub fn compile(spec: &RulesSpec, setting: &Setting) -> Result<Self, Invalid> {
+    pub fn compile(spec: &RulesSpec, setting: &CompileContext) -> Result<Self, Invalid> {
         let text = serde_json::json!(spec).to_string();
         let write_count: usize = spec.writes.iter().map(|write| write.fields.len().max(1)).sum();
         for (count, limit, what) in [

@@ -9,7 +9,7 @@ use super::message::Origin;
 const MAX_TIES: usize = 1000;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Place {
+pub enum Recency {
     Newer,
     /// It is the latest record itself.
     Latest,
@@ -20,30 +20,30 @@ pub enum Place {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Order {
+pub struct HighWaterMarks {
     /// The last record applied from each partition, or without offsets all those of the latest timestamp.
     /// The latest comes last.
     marks: SmallVec<[Origin; 1]>,
 }
 
-impl Order {
+impl HighWaterMarks {
     /// `again` says that the record comes back on purpose, and so may be from a log that has since been replaced.
     #[inline]
-    pub fn place(&self, origin: &Origin, again: bool) -> Place {
-        let Some(latest) = self.marks.last() else { return Place::Newer };
+    pub fn place(&self, origin: &Origin, again: bool) -> Recency {
+        let Some(latest) = self.marks.last() else { return Recency::Newer };
         let ordered = origin.log != Origin::UNORDERED;
         let same_log = |mark: &Origin| (mark.log, mark.partition) == (origin.log, origin.partition);
         if same_log(latest) && latest.offset == origin.offset {
-            return Place::Latest;
+            return Recency::Latest;
         }
         let covers = |mark: &Origin| if ordered { mark.offset >= origin.offset } else { mark.offset == origin.offset };
         if self.marks.iter().any(|mark| same_log(mark) && covers(mark)) {
-            return Place::Seen;
+            return Recency::Seen;
         }
         let follows = ordered && latest.partition == origin.partition && (same_log(latest) || !again);
         // On a tie the later arrival wins, and what comes again arrived before.
         let later = origin.timestamp_us > latest.timestamp_us || (origin.timestamp_us == latest.timestamp_us && !again);
-        if follows || later { Place::Newer } else { Place::Older }
+        if follows || later { Recency::Newer } else { Recency::Older }
     }
 
     #[inline]
@@ -75,8 +75,8 @@ mod tests {
         Origin { log, partition, offset, timestamp_us }
     }
 
-    fn after(origins: &[Origin]) -> Order {
-        let mut order = Order::default();
+    fn after(origins: &[Origin]) -> HighWaterMarks {
+        let mut order = HighWaterMarks::default();
         origins.iter().for_each(|&origin| order.advance(origin));
         order
     }
@@ -84,25 +84,25 @@ mod tests {
     #[test]
     fn offsets_decide_within_a_partition_and_time_across_them() {
         let order = after(&[at(1, 0, 5, 100), at(1, 1, 9, 200)]);
-        assert_eq!(order.place(&at(1, 1, 10, 50), false), Place::Newer);
-        assert_eq!(order.place(&at(1, 1, 9, 200), false), Place::Latest);
-        assert_eq!(order.place(&at(1, 0, 5, 900), false), Place::Seen);
-        assert_eq!(order.place(&at(1, 0, 6, 199), false), Place::Older);
-        assert_eq!(order.place(&at(1, 0, 6, 200), false), Place::Newer);
+        assert_eq!(order.place(&at(1, 1, 10, 50), false), Recency::Newer);
+        assert_eq!(order.place(&at(1, 1, 9, 200), false), Recency::Latest);
+        assert_eq!(order.place(&at(1, 0, 5, 900), false), Recency::Seen);
+        assert_eq!(order.place(&at(1, 0, 6, 199), false), Recency::Older);
+        assert_eq!(order.place(&at(1, 0, 6, 200), false), Recency::Newer);
     }
 
     #[test]
     fn a_new_log_starts_over_but_its_predecessor_cannot_come_back() {
-        assert_eq!(after(&[at(1, 0, 5, 100)]).place(&at(2, 0, 0, 50), false), Place::Newer);
-        assert_eq!(after(&[at(2, 0, 0, 200)]).place(&at(1, 0, 5, 100), true), Place::Older);
+        assert_eq!(after(&[at(1, 0, 5, 100)]).place(&at(2, 0, 0, 50), false), Recency::Newer);
+        assert_eq!(after(&[at(2, 0, 0, 200)]).place(&at(1, 0, 5, 100), true), Recency::Older);
     }
 
     #[test]
     fn a_redelivery_with_an_equal_timestamp_is_recognised() {
         let order = after(&[at(0, 0, 77, 99), at(0, 0, 31, 100), at(0, 0, 12, 100)]);
-        assert_eq!(order.place(&at(0, 0, 31, 100), false), Place::Seen);
-        assert_eq!(order.place(&at(0, 0, 12, 100), false), Place::Latest);
-        assert_eq!(order.place(&at(0, 0, 77, 99), false), Place::Older);
-        assert_eq!(order.place(&at(0, 0, 5, 100), false), Place::Newer);
+        assert_eq!(order.place(&at(0, 0, 31, 100), false), Recency::Seen);
+        assert_eq!(order.place(&at(0, 0, 12, 100), false), Recency::Latest);
+        assert_eq!(order.place(&at(0, 0, 77, 99), false), Recency::Older);
+        assert_eq!(order.place(&at(0, 0, 5, 100), false), Recency::Newer);
     }
 }

@@ -170,7 +170,7 @@ impl Record {
         message
     }
 
-    pub fn weight(&self) -> usize {
-        self.text.len() + self.message.weight()
+    pub fn size_bytes(&self) -> usize {
+        self.text.len() + self.message.size_bytes()
     }
 }

@@ -4,29 +4,29 @@
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::order::Order;
+use super::order::HighWaterMarks;
 use super::record::Record;
 use super::value::Value;
-use super::write::{Content, Written};
+use super::write::{Content, OutputState};
 
 pub const FORMAT: u8 = 1;
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct State {
-    pub order: Order,
+    pub order: HighWaterMarks,
     /// `None` for a new key, and after an erasure.
     pub latest: Option<Record>,
     /// What `previous` was for the latest record, if the rules read it: that record may be run again.
     pub before: Option<Box<Record>>,
     /// The rules under which the latest record's calls and writes all succeeded, or 0.
     pub settled_under: u64,
-    pub calls: Vec<Memo>,
-    pub written: Vec<Written>,
+    pub calls: Vec<SavedResult>,
+    pub written: Vec<OutputState>,
 }
 
 /// A call's latest run.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Memo {
+pub struct SavedResult {
     pub name: CompactString,
     pub definition: u64,
     /// As bytes, which are shorter than a varint of the same number.
@@ -67,7 +67,7 @@ impl Reason {
 }
 
 impl State {
-    pub fn memo(&self, call: &str) -> Option<&Memo> {
+    pub fn memo(&self, call: &str) -> Option<&SavedResult> {
         self.calls.iter().find(|memo| memo.name == call)
     }
 
@@ -78,8 +78,8 @@ impl State {
     }
 
     /// Roughly the bytes that it holds.
-    pub fn weight(&self) -> usize {
-        let records = self.latest.iter().chain(self.before.as_deref()).map(Record::weight);
+    pub fn size_bytes(&self) -> usize {
+        let records = self.latest.iter().chain(self.before.as_deref()).map(Record::size_bytes);
         let results = self.calls.iter().map(|memo| memo.outcome.as_ref().map_or(0, Value::size));
         let expiring = self.written.iter().map(|name| match &name.content {
             Content::Expiring(value, _) => name.key.len() + value.len(),
@@ -89,7 +89,7 @@ impl State {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.weight() + 192);
+        let mut bytes = Vec::with_capacity(self.size_bytes() + 192);
         bytes.push(FORMAT);
         postcard::to_io(self, &mut bytes).expect("a vector takes any bytes");
         bytes

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::decide::{Answer, Change, Decision, Outcome};
+use super::decide::{CallResult, Change, Decision, Outcome};
 use super::input::{Delivery, Input, Owner};
 use super::message::Message;
 use super::request::Response;
@@ -12,7 +12,7 @@ use super::*;
 use crate::testing::{COLORS, color, message};
 
 fn compile(rules: &str, key: Option<&str>, hash_tags: bool) -> Result<Rules, Invalid> {
-    let setting = Setting {
+    let setting = CompileContext {
         key: KeyRule::compile(key)?,
         endpoints: vec!["api".into()],
         hash_tags,
@@ -67,7 +67,7 @@ impl Bench {
             match self.rules.decide(key.as_deref(), &state, &input, &answers) {
                 Decision::Duplicate => return Seen { outcome: "duplicate", ..seen },
                 Decision::Unchanged => break ((seen.outcome = "unchanged", Change::Advance).1, Vec::new()),
-                Decision::Ask(asks) => answers.extend(asks.into_iter().map(|ask| {
+                Decision::CallRequest(asks) => answers.extend(asks.into_iter().map(|ask| {
                     let body = ask.request.body.unwrap_or_default();
                     seen.requests
                         .push(format!("{} {}", ask.request.target, String::from_utf8_lossy(&body)).trim().into());
@@ -75,7 +75,7 @@ impl Bench {
                         b"13" => Err(CallFailure { cause: "refused".into(), poison: false }),
                         body => Ok(self.rules.calls[ask.call].keep(Response::parse(200, true, body).unwrap()).unwrap()),
                     };
-                    Answer { input: ask.input, reply, at_ms: 0 }
+                    CallResult { input: ask.input, reply, at_ms: 0 }
                 })),
                 Decision::Verdict(verdict) => {
                     (seen.outcome, seen.row) = (Outcome::NAMES[verdict.outcome as usize], verdict.row.flatten());

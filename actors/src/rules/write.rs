@@ -57,7 +57,7 @@ impl Write {
 
 /// A Redis string or hash field that a key's rules name, and what was last written there.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Written {
+pub struct OutputState {
     pub key: CompactString,
     pub field: Option<CompactString>,
     pub content: Content,
@@ -73,7 +73,7 @@ pub enum Content {
     Expiring(Bytes, Duration),
 }
 
-impl Written {
+impl OutputState {
     fn is_same_name(&self, other: &Self) -> bool {
         self.key == other.key && self.field == other.field
     }
@@ -168,19 +168,19 @@ impl WriteRule {
         self.name_reads().chain(&self.value.reads)
     }
 
-    pub(super) fn name(&self, scope: &Scope<'_>) -> Result<Written, EvalError> {
+    pub(super) fn name(&self, scope: &Scope<'_>) -> Result<OutputState, EvalError> {
         let key = self.key.render(scope)?;
         if key.starts_with(RESERVED) {
             return Err(EvalError::Other(format!("names under `{RESERVED}` are reserved")));
         }
-        Ok(Written {
+        Ok(OutputState {
             key: key.as_str().into(),
             field: self.field.as_ref().map(|field| field.render(scope)).transpose()?.as_deref().map(Into::into),
             content: Content::Absent,
         })
     }
 
-    /// What should be written. The value comes beside it when the [`Written`] keeps only its digest.
+    /// What should be written. The value comes beside it when the [`OutputState`] keeps only its digest.
     pub(super) fn eval(&self, scope: &Scope<'_>) -> Result<Option<Wanted>, EvalError> {
         let value = self.value.eval(scope)?;
         if value.is_null() {
@@ -189,8 +189,8 @@ impl WriteRule {
         }
         let (name, value) = (self.name(scope)?, value.into_bytes());
         Ok(Some(match self.ttl {
-            Some(ttl) => (Written { content: Content::Expiring(value, ttl), ..name }, None),
-            None => (Written { content: Content::Digest(xxh3_64(&value)), ..name }, Some(value)),
+            Some(ttl) => (OutputState { content: Content::Expiring(value, ttl), ..name }, None),
+            None => (OutputState { content: Content::Digest(xxh3_64(&value)), ..name }, Some(value)),
         }))
     }
 
@@ -202,18 +202,18 @@ impl WriteRule {
     }
 }
 
-pub(super) type Wanted = (Written, Option<Bytes>);
+pub(super) type Wanted = (OutputState, Option<Bytes>);
 
 #[derive(Debug, Default)]
 pub(super) struct Diff {
-    pub written: Vec<Written>,
+    pub written: Vec<OutputState>,
     /// Leaves out expiring values: [`renew`] adds those to every commit.
     pub writes: Vec<Write>,
     pub changed: bool,
 }
 
 /// The writes that turn `old` into `wanted`. With `force`, also those that seem to be in place.
-pub(super) fn diff(old: &[Written], mut wanted: Vec<Wanted>, force: bool) -> Diff {
+pub(super) fn diff(old: &[OutputState], mut wanted: Vec<Wanted>, force: bool) -> Diff {
     // Where two rules give one name, the later wins.
     for at in (1..wanted.len()).rev() {
         if let Some(earlier) = wanted[..at].iter().position(|(earlier, _)| earlier.is_same_name(&wanted[at].0)) {
@@ -246,7 +246,7 @@ pub(super) fn diff(old: &[Written], mut wanted: Vec<Wanted>, force: bool) -> Dif
 }
 
 /// Writes every expiring value again.
-pub fn renew(written: &[Written], writes: &mut Vec<Write>) {
+pub fn renew(written: &[OutputState], writes: &mut Vec<Write>) {
     let mut expiring = (written.iter())
         .filter_map(
             |name| if let Content::Expiring(value, ttl) = &name.content { Some((name, value, *ttl)) } else { None },

@@ -4,8 +4,8 @@
 //! arrives during the write in flight. Its queue is bounded by Ingest's budget, plus one state for each live key. An
 //! outage holds it; a refusal by the fence ends it, and Ingest starts over from the stored position.
 
-mod desk;
-mod foothold;
+mod committer;
+mod read_fence;
 #[cfg(test)]
 mod tests;
 
@@ -13,12 +13,12 @@ use std::collections::{BTreeMap, VecDeque};
 
 use actix::prelude::*;
 
-use crate::flow::ledger::Ticket;
+use crate::flow::in_flight::RecordId;
 use crate::flow::position::{Position, Progress};
 use crate::port::{KeyCommit, KeyName, LetterOp, Message as SourceMessage, Offset, Partition, Row};
 use crate::rules::decide::Outcome;
-pub use desk::{Claim, Desk, Outlets};
-pub use foothold::Foothold;
+pub use committer::{Committer, Outputs, PartitionOwnership};
+pub use read_fence::ReadFence;
 
 /// Bounds how long one step keeps Redis from its readers.
 const MAX_STEP_COMMITS: usize = 1000;
@@ -26,7 +26,7 @@ const MAX_STEP_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Receipt {
-    pub ticket: Ticket,
+    pub id: RecordId,
     /// `None` for what is no record of its own: a duplicate, an erasure, a refresh.
     pub outcome: Option<Outcome>,
     /// It is its key's latest record, its calls succeeded, and its writes are stored or on their way.
@@ -58,10 +58,10 @@ impl Commit {
             && self.repair.is_none()
     }
 
-    fn weight(&self) -> usize {
+    fn size_bytes(&self) -> usize {
         let state = self.store.iter().flat_map(|store| &store.state).map(|state| state.bytes.len());
         let letters =
-            self.letters.iter().map(|op| if let LetterOp::Put(letter) = op { letter.message.weight() } else { 0 });
+            self.letters.iter().map(|op| if let LetterOp::Put(letter) = op { letter.message.size_bytes() } else { 0 });
         state.chain(letters).chain(self.row.iter().flat_map(|row| &row.json).map(String::len)).sum()
     }
 }
@@ -77,12 +77,12 @@ pub struct Report {
     pub is_saved: bool,
 }
 
-/// Stores this progress, once each of `lanes` has reported that it is saved.
+/// Stores this progress, once each of `shards` has reported that it is saved.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Checkpoint {
     pub progress: BTreeMap<Partition, Progress>,
-    pub lanes: usize,
+    pub shards: usize,
 }
 
 #[derive(Message)]
@@ -92,7 +92,7 @@ pub struct Close;
 /// For Ingest.
 #[derive(Message, Debug, Default)]
 #[rtype(result = "()")]
-pub struct Written {
+pub struct CommitAck {
     /// Tells this Writer from those of earlier assignments.
     pub session: u64,
     pub finished: Vec<Receipt>,
@@ -115,9 +115,9 @@ enum Entry {
 
 pub struct Writer {
     session: u64,
-    ingest: Recipient<Written>,
+    ingest: Recipient<CommitAck>,
     /// Away while a write is in flight.
-    desk: Option<Desk>,
+    committer: Option<Committer>,
     queue: VecDeque<Entry>,
     checkpoint: Option<Checkpoint>,
 }
@@ -127,28 +127,28 @@ impl Actor for Writer {
 }
 
 impl Writer {
-    pub fn new(session: u64, desk: Desk, ingest: Recipient<Written>) -> Self {
-        Self { session, ingest, desk: Some(desk), queue: VecDeque::new(), checkpoint: None }
+    pub fn new(session: u64, committer: Committer, ingest: Recipient<CommitAck>) -> Self {
+        Self { session, ingest, committer: Some(committer), queue: VecDeque::new(), checkpoint: None }
     }
 
     fn write(&mut self, ctx: &mut Context<Self>) {
-        let Some(mut desk) = self.desk.take_if(|_| !self.queue.is_empty()) else { return };
+        let Some(mut committer) = self.committer.take_if(|_| !self.queue.is_empty()) else { return };
         let (mut commits, mut progress, mut bytes) =
             (Vec::with_capacity(self.queue.len().min(MAX_STEP_COMMITS)), None, 0);
         while commits.len() < MAX_STEP_COMMITS && bytes < MAX_STEP_BYTES && progress.is_none() {
             match self.queue.pop_front() {
                 Some(Entry::Commit(commit)) => {
-                    bytes += commit.weight();
+                    bytes += commit.size_bytes();
                     commits.push(commit);
                 }
                 Some(Entry::Checkpoint(reached)) => progress = Some(reached),
                 None => break,
             }
         }
-        let write = async move { (desk.write(commits, progress).await, desk) };
-        ctx.spawn(write.into_actor(self).map(|(written, desk), writer, ctx| {
-            writer.desk = (!written.is_fenced).then_some(desk);
-            writer.ingest.do_send(Written { session: writer.session, ..written });
+        let write = async move { (committer.write(commits, progress).await, committer) };
+        ctx.spawn(write.into_actor(self).map(|(written, committer), writer, ctx| {
+            writer.committer = (!written.is_fenced).then_some(committer);
+            writer.ingest.do_send(CommitAck { session: writer.session, ..written });
             writer.write(ctx);
         }));
     }
@@ -159,14 +159,14 @@ impl Handler<Report> for Writer {
 
     fn handle(&mut self, report: Report, ctx: &mut Context<Self>) {
         if !report.finished.is_empty() {
-            self.ingest.do_send(Written { session: self.session, finished: report.finished, ..Written::default() });
+            self.ingest.do_send(CommitAck { session: self.session, finished: report.finished, ..CommitAck::default() });
         }
         self.queue.extend(report.commits.into_iter().map(Entry::Commit));
         if let Some(checkpoint) = &mut self.checkpoint {
-            checkpoint.lanes -= usize::from(report.is_saved);
+            checkpoint.shards -= usize::from(report.is_saved);
         }
         self.queue.extend(
-            self.checkpoint.take_if(|checkpoint| checkpoint.lanes == 0).map(|due| Entry::Checkpoint(due.progress)),
+            self.checkpoint.take_if(|checkpoint| checkpoint.shards == 0).map(|due| Entry::Checkpoint(due.progress)),
         );
         self.write(ctx);
     }

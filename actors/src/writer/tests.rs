@@ -7,7 +7,9 @@ use async_trait::async_trait;
 
 use super::*;
 use crate::memory::MemoryStore;
-use crate::port::{Committed, Fence, PortResult, Refusal, Sink, StateSwap, Step, Store, Token, Unavailable, Write};
+use crate::port::{
+    Committed, Fence, PortResult, Refusal, Sink, StateSwap, Store, Token, Transaction, Unavailable, Write,
+};
 use crate::testing::*;
 
 /// Takes 100 ms, refuses rows that say `bad`, and is down while `.0` is `None`.
@@ -30,15 +32,15 @@ impl Sink for SlowSink {
 
 struct Rig {
     writer: Addr<Writer>,
-    ingest: Inbox<Written>,
+    ingest: Inbox<CommitAck>,
     store: MemoryStore,
     sink: SlowSink,
-    outlets: Rc<Outlets>,
+    outputs: Rc<Outputs>,
 }
 
 async fn seize(store: &MemoryStore) -> Token {
     let fences = vec![Fence { partition: 0, expected: None, position: None }];
-    let step = Step { token: Token::fresh(), fences, ..Step::default() };
+    let step = Transaction { token: Token::fresh(), fences, ..Transaction::default() };
     assert!(matches!(store.commit(&step).await, Ok(Committed::Applied { .. })));
     step.token
 }
@@ -47,20 +49,24 @@ impl Rig {
     async fn new() -> Self {
         let (store, sink, (recipient, ingest)) =
             (MemoryStore::default(), SlowSink(Rc::new(Some(Vec::new()).into())), probe());
-        let outlets =
-            Rc::new(Outlets::new(&core(settings(""), &store, FakeSource::new()), vec![Box::new(sink.clone())], None));
-        let claim = Claim {
+        let outputs =
+            Rc::new(Outputs::new(&core(settings(""), &store, FakeSource::new()), vec![Box::new(sink.clone())], None));
+        let claim = PartitionOwnership {
             fence: Some(seize(&store).await),
             positions: [(0, Position::default())].into(),
             stores_positions: true,
         };
         Self {
-            writer: Writer::new(1, Desk { outlets: outlets.clone(), claim, foothold: Default::default() }, recipient)
-                .start(),
+            writer: Writer::new(
+                1,
+                Committer { outputs: outputs.clone(), claim, read_fence: Default::default() },
+                recipient,
+            )
+            .start(),
             ingest,
             store,
             sink,
-            outlets,
+            outputs,
         }
     }
 
@@ -76,7 +82,7 @@ impl Rig {
             ttl: None,
         };
         let commit = Commit {
-            receipt: Some(Receipt { ticket: Ticket(n), outcome: Some(Outcome::Changed), is_settled: true }),
+            receipt: Some(Receipt { id: RecordId(n), outcome: Some(Outcome::Changed), is_settled: true }),
             key: Some("red".into()),
             row: Some(Row { origin: message.origin, key: None, json: Some(row.into()) }),
             store: Some(KeyCommit { state: Some(state), writes: vec![write] }),
@@ -86,9 +92,9 @@ impl Rig {
         self.writer.do_send(Report { commits: vec![commit], ..Report::default() });
     }
 
-    fn checkpoint(&self, finished: std::ops::Range<i64>, lanes: usize) {
+    fn checkpoint(&self, finished: std::ops::Range<i64>, shards: usize) {
         let progress = [(0, Progress { finished: vec![finished], skipped: Vec::new() })].into();
-        self.writer.do_send(Checkpoint { progress, lanes });
+        self.writer.do_send(Checkpoint { progress, shards });
     }
 
     fn lane_saved(&self) {
@@ -118,10 +124,10 @@ fn nothing_is_stored_before_the_sinks_have_acknowledged() {
         rig.commit(0, "row", set(0));
         pass(60_000).await;
         assert!(rig.ingest.all().await.is_empty() && rig.store.get("v").is_none());
-        assert_eq!(rig.outlets.blockers.list()[0].subject, "the sink");
+        assert_eq!(rig.outputs.blockers.list()[0].subject, "the sink");
         rig.sink.0.replace(delivered);
         rig.ingest.next().await;
-        assert!(rig.store.get("v").is_some() && rig.outlets.blockers.list().is_empty());
+        assert!(rig.store.get("v").is_some() && rig.outputs.blockers.list().is_empty());
     });
 }
 

@@ -14,7 +14,7 @@ use async_trait::async_trait;
 pub use settings::{Envelope, Format, FormatSettings, RegistrySettings};
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::port::{
-    Assignment, Batch, Landmark, Message, Offsets, Partition, PortResult, Position, Source, SourceKind,
+    Assignment, Batch, Message, OffsetSpec, Offsets, Partition, PortResult, Position, Source, SourceKind,
 };
 use sluicebox_actors::rules::spec::Invalid;
 use tokio::sync::mpsc;
@@ -130,8 +130,8 @@ impl Source for Decoded {
         self.source.assignment().await
     }
 
-    async fn locate(&self, landmark: Landmark) -> PortResult<Offsets> {
-        self.source.locate(landmark).await
+    async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
+        self.source.locate(spec).await
     }
 
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch> {

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{Batch, ControlFeed, ControlMessage, Landmark, Offsets, Origin, PortResult, Unavailable};
+use sluicebox_actors::port::{
+    Batch, ControlFeed, ControlMessage, OffsetSpec, Offsets, Origin, PortResult, Unavailable,
+};
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
@@ -37,7 +39,7 @@ impl KafkaFeed {
         }
         let bounds = |topic: &Topic| {
             let (shape, _) = topic.look()?;
-            Ok((shape, topic.offsets(shape, Landmark::Earliest)?, topic.offsets(shape, Landmark::Latest)?))
+            Ok((shape, topic.offsets(shape, OffsetSpec::Earliest)?, topic.offsets(shape, OffsetSpec::Latest)?))
         };
         let (shape, mut starts, ends) = self.topic.ask(bounds).await?;
         if self.shape.is_some_and(|before| before.id == shape.id) {
@@ -86,7 +88,7 @@ impl ControlFeed for KafkaFeed {
     async fn catch_up(&mut self) -> PortResult<Vec<ControlMessage>> {
         loop {
             let shape = self.open().await?;
-            let ends = self.topic.ask(move |topic| topic.offsets(shape, Landmark::Latest)).await?;
+            let ends = self.topic.ask(move |topic| topic.offsets(shape, OffsetSpec::Latest)).await?;
             if ends.iter().any(|(partition, end)| self.next.get(partition) > Some(end)) {
                 // Truncated, or made again since the watcher last looked.
                 self.batches = None;

@@ -10,7 +10,7 @@ use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{ClientContext, Offset as Mark, TopicPartitionList};
-use sluicebox_actors::port::{Assignment, Landmark, Offset, Partition};
+use sluicebox_actors::port::{Assignment, Offset, OffsetSpec, Partition};
 use tokio::sync::{mpsc, oneshot};
 
 use super::connection::Role;
@@ -160,7 +160,7 @@ impl Seat {
     /// The group has said nothing so far. Under KIP-848 that is also how an empty assignment looks.
     fn inquire(&self) {
         let topic = &self.shared.topic;
-        let has_coordinator = |shape| topic.offsets(shape, Landmark::Committed).is_ok();
+        let has_coordinator = |shape| topic.offsets(shape, OffsetSpec::Committed).is_ok();
         if topic.connection.uses_kip_848() && topic.shape().is_some_and(has_coordinator) {
             self.gain(BTreeSet::new());
         } else {

@@ -6,11 +6,11 @@
 
 mod connection;
 mod context;
-mod courier;
 mod feed;
 mod fetch_size;
 mod ffi;
 mod member;
+mod producer;
 mod reader;
 mod shuffle;
 mod sink;

@@ -127,7 +127,7 @@ impl Reader {
                 match fetched.error() {
                     None => {
                         let message = self.convert(&fetched);
-                        bytes += message.weight();
+                        bytes += message.size_bytes();
                         batch.messages.push(message);
                     }
                     Some(Code::PartitionEOF) => batch.reached.push((fetched.partition(), fetched.offset())),

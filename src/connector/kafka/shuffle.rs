@@ -9,7 +9,7 @@ use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, NewTopic, Resour
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::{Header, OwnedHeaders};
 use sluicebox_actors::port::{
-    Assignment, Landmark, Message, Offsets, Origin, Partition, PortResult, Refusal, Unavailable,
+    Assignment, Message, OffsetSpec, Offsets, Origin, Partition, PortResult, Refusal, Unavailable,
 };
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc;
@@ -18,8 +18,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::SourceOptions;
 use super::connection::{BATCH_BYTES, Role};
 use super::context::Context;
-use super::courier::{Courier, Delivery, Record};
 use super::member::Member;
+use super::producer::{Delivery, OrderedProducer, Record};
 use super::reader;
 use super::topic::{PATIENCE, Topic};
 use crate::connector::format::Session;
@@ -57,7 +57,7 @@ struct Shuffler {
     source: Arc<Topic>,
     internal: Arc<Topic>,
     member: Member,
-    courier: Courier,
+    producer: OrderedProducer,
     decoder: Option<Session>,
     subject: String,
     /// The id of the source topic, and how far this instance has copied it.
@@ -76,7 +76,7 @@ impl Shuffler {
         }
         Self {
             member: Member::start(&source, &group, true),
-            courier: Courier::new(config, Context::new(connection)),
+            producer: OrderedProducer::new(config, Context::new(connection)),
             decoder: options.decoder.as_ref().map(|decoder| decoder.session()),
             subject: format!("shuffle into {}", internal.name),
             copied: None,
@@ -124,7 +124,7 @@ impl Shuffler {
             };
             let Some(batch) = batch else { return Some(assignment) };
             // Nothing may overtake a record that the internal topic refuses: the engine would take it for a repeat.
-            for messages in batch.messages.split_inclusive(|message| message.weight() > BATCH_BYTES) {
+            for messages in batch.messages.split_inclusive(|message| message.size_bytes() > BATCH_BYTES) {
                 self.copy(topic_id, messages).await;
             }
             reader::advance(&mut next, &batch);
@@ -139,12 +139,12 @@ impl Shuffler {
 
     /// Where the assigned partitions go on. A new shuffle gets every partition, so that its start is committed whole.
     async fn starts(&self, assignment: &Assignment) -> PortResult<Offsets> {
-        let mut known = self.source.locate(Landmark::Committed).await?;
+        let mut known = self.source.locate(OffsetSpec::Committed).await?;
         let is_new = known.is_empty() && self.copied.is_none();
         if is_new {
             // A pipeline that ran in another mode goes on from where it was.
             let SourceOptions { connection, topic, name, start, .. } = &self.options;
-            known = Topic::new(connection, topic, Some(name), Default::default()).locate(Landmark::Committed).await?;
+            known = Topic::new(connection, topic, Some(name), Default::default()).locate(OffsetSpec::Committed).await?;
             if known.is_empty() {
                 known = self.source.locate(*start).await?;
             }
@@ -155,8 +155,8 @@ impl Shuffler {
             Some((_, copied)) => reader::raise(&mut known, copied.clone()),
             None => {}
         }
-        let mut starts = self.source.locate(Landmark::Earliest).await?;
-        let ends = self.source.locate(Landmark::Latest).await?;
+        let mut starts = self.source.locate(OffsetSpec::Earliest).await?;
+        let ends = self.source.locate(OffsetSpec::Latest).await?;
         starts.retain(|partition, _| is_new || assignment.partitions.contains(partition));
         for (partition, start) in &mut starts {
             let (Some(&known), Some(&end)) = (known.get(partition), ends.get(partition)) else { continue };
@@ -178,10 +178,10 @@ impl Shuffler {
             targets.push((hash % u64::from(partitions.unsigned_abs())) as Partition);
         }
         let record = |index: usize| copy_of(&self.internal.name, topic_id, &messages[index]).partition(targets[index]);
-        let state = tokio::sync::Mutex::new((&mut self.courier, Delivery::of(messages.len())));
+        let state = tokio::sync::Mutex::new((&mut self.producer, Delivery::of(messages.len())));
         let attempt = async || {
-            let (courier, delivery) = &mut *state.lock().await;
-            let refusals = courier.deliver(delivery, record).await?;
+            let (producer, delivery) = &mut *state.lock().await;
+            let refusals = producer.deliver(delivery, record).await?;
             refusals.iter().for_each(|refusal| delivery.insist_on(refusal));
             let Some(Refusal { index, reason }) = refusals.first() else { return Ok(()) };
             let Message { partition, offset, .. } = messages[*index];
@@ -203,7 +203,7 @@ async fn hash_key(rule: &KeyRule, decoder: Option<&mut Session>, message: &Messa
 
 /// The copy gets a timestamp of its own: with the original's, retention could delete a backlog before it is read.
 fn copy_of<'a>(topic: &'a str, topic_id: u64, message: &'a Message) -> Record<'a> {
-    let whole = message.weight() <= MAX_RECORD_BYTES;
+    let whole = message.size_bytes() <= MAX_RECORD_BYTES;
     let cut = |bytes: &'a [u8]| if whole { bytes } else { &bytes[..bytes.len().min(EXCERPT_BYTES)] };
     let Origin { partition, offset, timestamp_us, .. } = message.origin;
     let origin = format!("{topic_id} {partition} {offset} {timestamp_us} {whole}");

@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 
 use super::connection::{Connection, Role};
 use super::context::Context;
-use super::courier::{Courier, Delivery, Record};
+use super::producer::{Delivery, OrderedProducer, Record};
 
 const ID_HEADER: &str = "sluicebox-id";
 
@@ -18,15 +18,15 @@ pub struct KafkaSink {
 }
 
 struct State {
-    courier: Courier,
+    producer: OrderedProducer,
     /// The rows of an `append` that failed. When they are offered again, their delivery goes on where it was.
     interrupted: Option<(Vec<Row>, Delivery)>,
 }
 
 impl KafkaSink {
     pub fn new(connection: &Connection, topic: &str) -> Self {
-        let courier = Courier::new(connection.config(Role::Producer), Context::new(connection));
-        let state = Mutex::new(State { courier, interrupted: None });
+        let producer = OrderedProducer::new(connection.config(Role::Producer), Context::new(connection));
+        let state = Mutex::new(State { producer, interrupted: None });
         Self { name: format!("kafka topic {topic}"), topic: topic.into(), state }
     }
 
@@ -50,7 +50,7 @@ impl Sink for KafkaSink {
         let mut state = self.state.lock().await;
         let resumed = state.interrupted.take().filter(|(offered, _)| offered == rows);
         let mut delivery = resumed.map_or_else(|| Delivery::of(rows.len()), |(_, delivery)| delivery);
-        let outcome = state.courier.deliver(&mut delivery, |index| self.record(&rows[index])).await;
+        let outcome = state.producer.deliver(&mut delivery, |index| self.record(&rows[index])).await;
         if outcome.is_err() {
             state.interrupted = Some((rows.to_vec(), delivery));
         }

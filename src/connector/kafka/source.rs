@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::port::{
-    Assignment, Batch, Landmark, Offsets, Partition, PortResult, Position, Source, SourceKind,
+    Assignment, Batch, OffsetSpec, Offsets, Partition, PortResult, Position, Source, SourceKind,
 };
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc;
@@ -40,7 +40,7 @@ pub struct SourceOptions {
     pub topic: String,
     pub scale: Scale,
     /// Where a new shuffle begins.
-    pub start: Landmark,
+    pub start: OffsetSpec,
     /// What a shuffle partitions by.
     pub key: KeyRule,
     /// What a shuffle needs to find the key. The source's own messages are not decoded.
@@ -78,8 +78,8 @@ impl Source for KafkaSource {
         assignment
     }
 
-    async fn locate(&self, landmark: Landmark) -> PortResult<Offsets> {
-        self.topic.locate(landmark).await
+    async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
+        self.topic.locate(spec).await
     }
 
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch> {

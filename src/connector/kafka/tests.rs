@@ -8,7 +8,7 @@ use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{ControlFeed, Landmark, Message, Offsets, Origin, Position, Refusal, Row, Sink, Source};
+use sluicebox_actors::port::{ControlFeed, Message, OffsetSpec, Offsets, Origin, Position, Refusal, Row, Sink, Source};
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::time::{sleep, timeout};
 
@@ -35,7 +35,7 @@ impl Rig {
         let (name, topic, connection) = ("g".into(), "t".into(), self.connection.clone());
         let key = KeyRule::compile(None).unwrap();
         KafkaSource::new(
-            SourceOptions { name, connection, topic, scale, start: Landmark::Earliest, key, decoder: None },
+            SourceOptions { name, connection, topic, scale, start: OffsetSpec::Earliest, key, decoder: None },
             self.blockers.clone(),
         )
     }
@@ -84,8 +84,8 @@ async fn wait_for<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     timeout(PATIENCE, attempts).await.unwrap()
 }
 
-async fn wait_until_at(source: &KafkaSource, landmark: Landmark, expected: Offsets) {
-    wait_for(async || source.locate(landmark).await.ok().filter(|found| *found == expected)).await;
+async fn wait_until_at(source: &KafkaSource, spec: OffsetSpec, expected: Offsets) {
+    wait_for(async || source.locate(spec).await.ok().filter(|found| *found == expected)).await;
 }
 
 fn rows(texts: &[&str]) -> Vec<Row> {
@@ -144,11 +144,11 @@ async fn positions_are_mirrored_with_or_without_joining_the_group() {
         let source = rig.source(scale);
         let assignment = timeout(PATIENCE, source.assignment()).await.unwrap();
         assert_eq!(assignment.partitions, [0]);
-        wait_until_at(&source, Landmark::Latest, Offsets::from([(0, 3)])).await;
-        wait_until_at(&source, Landmark::Committed, Offsets::new()).await;
+        wait_until_at(&source, OffsetSpec::Latest, Offsets::from([(0, 3)])).await;
+        wait_until_at(&source, OffsetSpec::Committed, Offsets::new()).await;
         source.commit(&BTreeMap::from([(0, Position::starting_at(assignment.topic_id, 2))]));
         source.close().await;
-        wait_until_at(&source, Landmark::Committed, Offsets::from([(0, 2)])).await;
+        wait_until_at(&source, OffsetSpec::Committed, Offsets::from([(0, 2)])).await;
     }
 }
 
@@ -159,7 +159,7 @@ async fn a_position_that_has_not_moved_is_mirrored_again() {
     let topic_id = idle.assignment().await.topic_id;
     for (source, offset) in [(&idle, 2), (&other, 0), (&idle, 2)] {
         source.commit(&BTreeMap::from([(0, Position::starting_at(topic_id, offset))]));
-        wait_until_at(source, Landmark::Committed, Offsets::from([(0, offset)])).await;
+        wait_until_at(source, OffsetSpec::Committed, Offsets::from([(0, offset)])).await;
     }
 }
 

@@ -9,7 +9,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset as Mark, TopicPartitionList};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{Landmark, Offsets, Partition, PortResult, Unavailable};
+use sluicebox_actors::port::{OffsetSpec, Offsets, Partition, PortResult, Unavailable};
 use tokio::sync::watch;
 
 use super::connection::{Connection, Role};
@@ -51,7 +51,7 @@ pub struct Topic {
 }
 
 impl Topic {
-    /// `group` is the one whose offsets are [`Landmark::Committed`].
+    /// `group` is the one whose offsets are [`OffsetSpec::Committed`].
     pub fn new(connection: &Connection, name: &str, group: Option<&str>, blockers: Blockers) -> Arc<Self> {
         let context = Context::new(connection);
         Arc::new(Self {
@@ -119,8 +119,8 @@ impl Topic {
         tokio::task::spawn_blocking(move || question(&topic)).await.map_err(|error| Unavailable(error.to_string()))?
     }
 
-    pub async fn locate(self: &Arc<Self>, landmark: Landmark) -> PortResult<Offsets> {
-        self.ask(move |topic| topic.offsets(topic.look()?.0, landmark)).await
+    pub async fn locate(self: &Arc<Self>, spec: OffsetSpec) -> PortResult<Offsets> {
+        self.ask(move |topic| topic.offsets(topic.look()?.0, spec)).await
     }
 
     fn client(&self) -> PortResult<&BaseConsumer<Context>> {
@@ -172,7 +172,7 @@ impl Topic {
     }
 
     /// One request to each leader, for all of its partitions.
-    pub fn offsets(&self, shape: Shape, landmark: Landmark) -> PortResult<Offsets> {
+    pub fn offsets(&self, shape: Shape, spec: OffsetSpec) -> PortResult<Offsets> {
         let client = self.client()?;
         let all_at = |mark| {
             let mut list = TopicPartitionList::new();
@@ -180,20 +180,20 @@ impl Topic {
             list.set_all_offsets(mark).map(|()| list)
         };
         let at = |mark| all_at(mark).and_then(|list| client.offsets_for_times(list, PATIENCE)).and_then(offsets_in);
-        let found = match landmark {
-            Landmark::Earliest => at(Mark::Beginning),
-            Landmark::Latest => at(Mark::End),
+        let found = match spec {
+            OffsetSpec::Earliest => at(Mark::Beginning),
+            OffsetSpec::Latest => at(Mark::End),
             // The ends are asked for first, so that a record that arrives in between is not passed over.
-            Landmark::Time(time) => at(Mark::End).and_then(|mut offsets| {
+            OffsetSpec::Time(time) => at(Mark::End).and_then(|mut offsets| {
                 offsets.extend(at(Mark::Offset(time.timestamp_millis().max(0)))?);
                 Ok(offsets)
             }),
-            Landmark::Committed => {
+            OffsetSpec::Committed => {
                 all_at(Mark::Invalid).and_then(|list| client.committed_offsets(list, PATIENCE)).and_then(offsets_in)
             }
         };
         match found {
-            Ok(found) if landmark == Landmark::Committed || found.len() == shape.partitions as usize => Ok(found),
+            Ok(found) if spec == OffsetSpec::Committed || found.len() == shape.partitions as usize => Ok(found),
             failed => {
                 self.refresh_leaders(client);
                 let code = failed.err().and_then(|error| error.rdkafka_error_code());
@@ -216,6 +216,6 @@ fn offsets_in(list: TopicPartitionList) -> KafkaResult<Offsets> {
 
 /// Tries the brokers, the credentials and the topic. Tells what was found, or what to fix.
 pub async fn probe(connection: &Connection, topic: &str) -> PortResult<String> {
-    let ends = Topic::new(connection, topic, None, Blockers::default()).locate(Landmark::Latest).await?;
+    let ends = Topic::new(connection, topic, None, Blockers::default()).locate(OffsetSpec::Latest).await?;
     Ok(format!("topic {topic} has {} partition{}", ends.len(), if ends.len() == 1 { "" } else { "s" }))
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use futures_util::future::try_join_all;
 use redis::cluster_routing::Slot;
 use redis::{Cmd, Value, from_redis_value};
-use sluicebox_actors::port::{Committed, Fence, LetterOp, PortResult, StateSwap, Step, Write};
+use sluicebox_actors::port::{Committed, Fence, LetterOp, PortResult, StateSwap, Transaction, Write};
 
 use super::layout::{FORMAT, Layout, check_format, expiry_ms, push_joined, token_text};
 use super::letter;
@@ -53,7 +53,7 @@ impl From<Reply> for Committed {
 pub struct Commit<'a> {
     pub link: &'a Link,
     pub layout: &'a Layout,
-    pub step: &'a Step,
+    pub step: &'a Transaction,
 }
 
 impl<'a> Commit<'a> {

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use redis::cluster_routing::Slot;
 use redis::{Cmd, Value, cmd};
 use sluicebox_actors::port::{
-    Committed, DeadLetter, Grant, KeyName, Partition, PortResult, Position, Step, Store, Token,
+    Committed, DeadLetter, Grant, KeyName, Partition, PortResult, Position, Store, Token, Transaction,
 };
 use sluicebox_actors::rules::spec::Invalid;
 
@@ -85,7 +85,7 @@ impl Store for RedisStore {
         Ok(states)
     }
 
-    async fn commit(&self, step: &Step) -> PortResult<Committed> {
+    async fn commit(&self, step: &Transaction) -> PortResult<Committed> {
         let link = self.links.get().await?;
         Commit { link: &link, layout: &self.layout, step }.run().await
     }

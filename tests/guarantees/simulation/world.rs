@@ -78,7 +78,7 @@ impl Link {
         if self.flakes() { Err(failure()) } else { reply }
     }
 
-    async fn apply(&self, store: &MemoryStore, mut step: Step) -> PortResult<Committed> {
+    async fn apply(&self, store: &MemoryStore, mut step: Transaction) -> PortResult<Committed> {
         let sabotage = self.world.lock().sabotage;
         match sabotage {
             Some(Sabotage::NoFence) => {
@@ -92,7 +92,7 @@ impl Link {
                 let writes =
                     step.keys.iter_mut().map(|key| KeyCommit { state: None, writes: std::mem::take(&mut key.writes) });
                 let earlier = std::mem::replace(&mut *self.withheld.lock(), writes.collect());
-                store.commit(&Step { keys: earlier, ..Step::default() }).await?;
+                store.commit(&Transaction { keys: earlier, ..Transaction::default() }).await?;
             }
             None => {}
         }
@@ -108,7 +108,7 @@ impl Link {
 
 #[async_trait]
 impl Store for Link {
-    async fn commit(&self, step: &Step) -> PortResult<Committed> {
+    async fn commit(&self, step: &Transaction) -> PortResult<Committed> {
         let store = self.reach().await?;
         if self.flakes() {
             // It times out, and lands after its retry, or after the process has died.
@@ -176,14 +176,14 @@ impl Source for Link {
         }
     }
 
-    async fn locate(&self, landmark: Landmark) -> PortResult<Offsets> {
+    async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
         latency(10).await;
         let world = self.world.lock();
         let ends = (0..).zip(&world.partitions).map(|(partition, log)| (partition, log.len() as Offset));
-        Ok(match landmark {
-            Landmark::Committed => world.committed.clone(),
-            Landmark::Latest => ends.collect(),
-            Landmark::Earliest | Landmark::Time(_) => ends.map(|(partition, _)| (partition, 0)).collect(),
+        Ok(match spec {
+            OffsetSpec::Committed => world.committed.clone(),
+            OffsetSpec::Latest => ends.collect(),
+            OffsetSpec::Earliest | OffsetSpec::Time(_) => ends.map(|(partition, _)| (partition, 0)).collect(),
         })
     }
 

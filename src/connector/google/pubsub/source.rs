@@ -10,7 +10,7 @@ use google_cloud_pubsub::subscriber::handler::Handler;
 use parking_lot::Mutex;
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::port::{
-    Assignment, Batch, Landmark, Message, Offset, Offsets, Partition, PortResult, Position, Source, SourceKind,
+    Assignment, Batch, Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Position, Source, SourceKind,
 };
 use sluicebox_actors::settings::Limits;
 use tokio::sync::{Notify, mpsc};
@@ -80,7 +80,7 @@ impl Source for PubSubSource {
         Assignment { topic_id: 0, partitions: vec![0], released: None }
     }
 
-    async fn locate(&self, _: Landmark) -> PortResult<Offsets> {
+    async fn locate(&self, _: OffsetSpec) -> PortResult<Offsets> {
         Ok(Offsets::new())
     }
 
@@ -143,8 +143,8 @@ async fn forward(mut pull: Pull, held: Arc<Held>, window: Window, engine: mpsc::
                 let mut held = held.messages.lock();
                 for ((received, handler), offset) in chunk.into_iter().zip(&mut offsets) {
                     let message = convert(received, offset);
-                    held.bytes += message.weight();
-                    held.handlers.insert(offset, (handler, message.weight()));
+                    held.bytes += message.size_bytes();
+                    held.handlers.insert(offset, (handler, message.size_bytes()));
                     waiting.push(message);
                 }
             }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::Claim;
+use super::PartitionOwnership;
 use crate::port::{KeyName, Partition, PortResult, Store, Token, Unavailable};
 
 /// The latest step of an assignment that the store has applied.
@@ -10,14 +10,14 @@ use crate::port::{KeyName, Partition, PortResult, Store, Token, Unavailable};
 /// A store that lost its tail refuses the next step, but until then it hands out old states. A key that went on from one
 /// would make calls and send rows that a serial run does not, and no fence takes those back.
 #[derive(Debug, Default)]
-pub struct Foothold {
+pub struct ReadFence {
     /// Every step moves all the fences, so any one will do. `None` if there are none.
     partition: Option<Partition>,
     token: AtomicU64,
 }
 
-impl Foothold {
-    pub fn of(claim: &Claim) -> Self {
+impl ReadFence {
+    pub fn of(claim: &PartitionOwnership) -> Self {
         let partition = claim.fence.and(claim.positions.keys().next().copied());
         Self { partition, token: claim.fence.unwrap_or_default().0.into() }
     }

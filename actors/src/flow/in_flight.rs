@@ -10,22 +10,22 @@ use crate::rules::message::{Offset, Partition};
 
 /// Names an unfinished record. It is used again once the record has finished.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Ticket(pub usize);
+pub struct RecordId(pub usize);
 
 #[derive(Debug, Clone, Copy)]
 pub struct Entry {
     /// Grows with each admission.
-    pub serial: u64,
+    pub sequence: u64,
     /// `None` for a repair.
     pub place: Option<(Partition, Offset)>,
     bytes: usize,
 }
 
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct InFlight {
     entries: Slab<Entry>,
     bytes: usize,
-    next_serial: u64,
+    next_sequence: u64,
     /// By partition: the offsets read.
     read: BTreeMap<Partition, Range<Offset>>,
     skipped: BTreeMap<Partition, Vec<Range<Offset>>>,
@@ -39,12 +39,12 @@ pub struct Finished {
 }
 
 impl Finished {
-    pub fn contains(&self, serial: u64) -> bool {
-        serial < self.below && !self.except.contains(&serial)
+    pub fn contains(&self, sequence: u64) -> bool {
+        sequence < self.below && !self.except.contains(&sequence)
     }
 }
 
-impl Ledger {
+impl InFlight {
     pub fn new(starts: &BTreeMap<Partition, Offset>) -> Self {
         Self { read: starts.iter().map(|(&partition, &start)| (partition, start..start)).collect(), ..Self::default() }
     }
@@ -57,8 +57,8 @@ impl Ledger {
         self.bytes
     }
 
-    pub fn next_serial(&self) -> u64 {
-        self.next_serial
+    pub fn next_sequence(&self) -> u64 {
+        self.next_sequence
     }
 
     /// Notes that everything below `next` has been read, and returns the offsets that this adds.
@@ -86,30 +86,30 @@ impl Ledger {
         if let Some((partition, offset)) = place {
             self.reach(partition, offset + 1);
         }
-        self.next_serial += 1;
-        self.next_serial - 1
+        self.next_sequence += 1;
+        self.next_sequence - 1
     }
 
     #[inline]
-    pub fn admit(&mut self, place: Option<(Partition, Offset)>, bytes: usize) -> Ticket {
-        let serial = self.pass(place);
+    pub fn admit(&mut self, place: Option<(Partition, Offset)>, bytes: usize) -> RecordId {
+        let sequence = self.pass(place);
         self.bytes += bytes;
-        Ticket(self.entries.insert(Entry { serial, place, bytes }))
+        RecordId(self.entries.insert(Entry { sequence, place, bytes }))
     }
 
     #[inline]
-    pub fn finish(&mut self, ticket: Ticket) -> Entry {
-        let entry = self.entries.remove(ticket.0);
+    pub fn finish(&mut self, id: RecordId) -> Entry {
+        let entry = self.entries.remove(id.0);
         self.bytes -= entry.bytes;
         entry
     }
 
-    pub fn oldest(&self) -> Option<(Ticket, Entry)> {
-        self.entries.iter().min_by_key(|(_, entry)| entry.serial).map(|(ticket, entry)| (Ticket(ticket), *entry))
+    pub fn oldest(&self) -> Option<(RecordId, Entry)> {
+        self.entries.iter().min_by_key(|(_, entry)| entry.sequence).map(|(id, entry)| (RecordId(id), *entry))
     }
 
     pub fn finished(&self) -> Finished {
-        Finished { below: self.next_serial, except: self.entries.iter().map(|(_, entry)| entry.serial).collect() }
+        Finished { below: self.next_sequence, except: self.entries.iter().map(|(_, entry)| entry.sequence).collect() }
     }
 
     /// What has been read and finished, with the ranges skipped since this was last asked.
@@ -137,26 +137,26 @@ mod tests {
 
     #[test]
     fn progress_passes_gaps_and_leaves_holes_for_unfinished_records() {
-        let mut ledger = Ledger::new(&[(0, 10), (1, 0)].into());
-        let tickets = [10, 11, 15, 16].map(|offset| ledger.admit(Some((0, offset)), 100));
-        ledger.admit(None, 5);
-        ledger.reach(0, 20);
-        ledger.finish(tickets[0]);
-        ledger.finish(tickets[2]);
-        assert_eq!(ledger.progress()[&0].finished, [10..11, 12..16, 17..20]);
-        assert_eq!((ledger.records(), ledger.bytes(), ledger.oldest().unwrap().0), (3, 205, tickets[1]));
-        let finished = ledger.finished();
-        assert_eq!([0, 1, 2, 5].map(|serial| finished.contains(serial)), [true, false, true, false]);
+        let mut in_flight = InFlight::new(&[(0, 10), (1, 0)].into());
+        let ids = [10, 11, 15, 16].map(|offset| in_flight.admit(Some((0, offset)), 100));
+        in_flight.admit(None, 5);
+        in_flight.reach(0, 20);
+        in_flight.finish(ids[0]);
+        in_flight.finish(ids[2]);
+        assert_eq!(in_flight.progress()[&0].finished, [10..11, 12..16, 17..20]);
+        assert_eq!((in_flight.records(), in_flight.bytes(), in_flight.oldest().unwrap().0), (3, 205, ids[1]));
+        let finished = in_flight.finished();
+        assert_eq!([0, 1, 2, 5].map(|sequence| finished.contains(sequence)), [true, false, true, false]);
     }
 
     #[test]
     fn skipped_ranges_join_across_gaps_but_not_across_records() {
-        let mut ledger = Ledger::new(&[(0, 0)].into());
-        ledger.skip(0, 0);
-        ledger.skip(0, 4);
-        ledger.admit(Some((0, 5)), 1);
-        ledger.skip(0, 6);
-        assert_eq!(ledger.progress()[&0].skipped, [0..5, 6..7]);
-        assert!(ledger.progress()[&0].skipped.is_empty());
+        let mut in_flight = InFlight::new(&[(0, 0)].into());
+        in_flight.skip(0, 0);
+        in_flight.skip(0, 4);
+        in_flight.admit(Some((0, 5)), 1);
+        in_flight.skip(0, 6);
+        assert_eq!(in_flight.progress()[&0].skipped, [0..5, 6..7]);
+        assert!(in_flight.progress()[&0].skipped.is_empty());
     }
 }

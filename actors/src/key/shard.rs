@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use actix::prelude::*;
 
-use super::workshop::{Flush, Shared, Workshop};
-use super::{Inspect, Key, Loaded, Order, Process, Repeat};
+use super::context::{Flush, ShardContext, Shared};
+use super::{Inspect, Key, KeyCommand, Loaded, Process, Repeat};
 use crate::port::{KeyName, Token};
 use crate::rules::record::Record;
 use crate::rules::state::State;
@@ -20,7 +20,7 @@ const KEYS_PER_LOAD: usize = 1000;
 const UNREADABLE: &str = "stored state";
 
 /// Carried out in order. A slot is a Key's address within its lane.
-pub enum Step {
+pub enum ShardCommand {
     /// With no name, the actor has no state and takes keyless records.
     Start {
         slot: usize,
@@ -34,9 +34,9 @@ pub enum Step {
         slot: usize,
         record: Record,
     },
-    Order {
+    KeyCommand {
         slot: usize,
-        order: Order,
+        order: KeyCommand,
     },
     Inspect {
         slot: usize,
@@ -53,47 +53,47 @@ pub enum Step {
 
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Steps(pub Vec<Step>);
+pub struct ShardCommands(pub Vec<ShardCommand>);
 
-pub struct Lane(Rc<Workshop>);
+pub struct Shard(Rc<ShardContext>);
 
-impl Actor for Lane {
+impl Actor for Shard {
     type Context = Context<Self>;
 }
 
-impl Handler<Steps> for Lane {
+impl Handler<ShardCommands> for Shard {
     type Result = ();
 
-    fn handle(&mut self, Steps(steps): Steps, ctx: &mut Context<Self>) {
-        let (workshop, mut loads) = (&self.0, Vec::new());
-        let seats = &workshop.seats;
+    fn handle(&mut self, ShardCommands(steps): ShardCommands, ctx: &mut Context<Self>) {
+        let (context, mut loads) = (&self.0, Vec::new());
+        let table = &context.table;
         for step in steps {
             match step {
-                Step::Start { slot, name } => {
+                ShardCommand::Start { slot, name } => {
                     loads.extend(name.clone().map(|name| (name, slot)));
-                    seats.put(slot, Key::new(name, slot, workshop.clone()).start());
+                    table.put(slot, Key::new(name, slot, context.clone()).start());
                 }
-                Step::Deliver { slot, job } => seats.send(slot, job),
-                Step::Repeat { slot, record } => {
+                ShardCommand::Deliver { slot, job } => table.send(slot, job),
+                ShardCommand::Repeat { slot, record } => {
                     // Listed here, since a checkpoint's `Save` may follow before the Key has run.
-                    seats.list_dirty(slot);
-                    seats.send(slot, Repeat(record));
+                    table.list_dirty(slot);
+                    table.send(slot, Repeat(record));
                 }
-                Step::Order { slot, order } => {
+                ShardCommand::KeyCommand { slot, order } => {
                     // A doubt, too, must be stored by a `Save` that follows at once.
-                    seats.list_dirty(slot);
-                    seats.send(slot, order);
+                    table.list_dirty(slot);
+                    table.send(slot, order);
                 }
-                Step::Inspect { slot, inspect } => seats.send(slot, inspect),
-                Step::Evict { slot } => seats.vacate(slot),
-                Step::Adopt(ruleset) => {
-                    workshop.adopt(ruleset);
-                    seats.tell_all(Order::Reconsider);
+                ShardCommand::Inspect { slot, inspect } => table.send(slot, inspect),
+                ShardCommand::Evict { slot } => table.vacate(slot),
+                ShardCommand::Adopt(ruleset) => {
+                    context.adopt(ruleset);
+                    table.tell_all(KeyCommand::Reconsider);
                 }
-                Step::Save => workshop.save(),
-                Step::Close => {
-                    workshop.shared.blockers.clear(UNREADABLE);
-                    seats.tell_all(Order::Stop);
+                ShardCommand::Save => context.save(),
+                ShardCommand::Close => {
+                    context.shared.blockers.clear(UNREADABLE);
+                    table.tell_all(KeyCommand::Stop);
                     return ctx.terminate();
                 }
             }
@@ -104,7 +104,7 @@ impl Handler<Steps> for Lane {
     }
 }
 
-impl Handler<Flush> for Lane {
+impl Handler<Flush> for Shard {
     type Result = ();
 
     fn handle(&mut self, _: Flush, _: &mut Context<Self>) {
@@ -112,9 +112,9 @@ impl Handler<Flush> for Lane {
     }
 }
 
-impl Lane {
+impl Shard {
     pub fn new(shared: Arc<Shared>, thread: usize, ruleset: Arc<Ruleset>, ctx: &mut Context<Self>) -> Self {
-        Self(Rc::new(Workshop::new(shared, thread, ruleset, ctx.address().recipient())))
+        Self(Rc::new(ShardContext::new(shared, thread, ruleset, ctx.address().recipient())))
     }
 
     /// A key is never taken for a new one because its state could not be read: it waits.
@@ -122,16 +122,16 @@ impl Lane {
         let shared = self.0.shared.clone();
         let fetch = async move {
             let names: Vec<KeyName> = keys.iter().map(|(name, _)| name.clone()).collect();
-            let load = || shared.foothold.load(&*shared.store, &names);
+            let load = || shared.read_fence.load(&*shared.store, &names);
             keys.into_iter().zip(shared.blockers.persist("redis load", load).await)
         };
-        ctx.spawn(fetch.into_actor(self).map(move |found, Lane(workshop), ctx| {
-            let (mut unreadable, blockers) = (Vec::new(), &workshop.shared.blockers);
+        ctx.spawn(fetch.into_actor(self).map(move |found, Shard(context), ctx| {
+            let (mut unreadable, blockers) = (Vec::new(), &context.shared.blockers);
             for ((name, slot), stored) in found {
                 let decode =
                     |(version, bytes): (Token, Vec<u8>)| State::decode(&bytes).map(|state| Loaded(version, state));
                 match stored.map_or_else(|| Ok(Loaded(Token::ABSENT, State::default())), decode) {
-                    Ok(loaded) => workshop.seats.send(slot, loaded),
+                    Ok(loaded) => context.table.send(slot, loaded),
                     Err(problem) => {
                         let cause = format!("the state of key `{name}` {problem}; upgrade, or delete it from Redis");
                         blockers.set(UNREADABLE, cause);
@@ -140,7 +140,7 @@ impl Lane {
                 }
             }
             if !unreadable.is_empty() {
-                ctx.run_later(Duration::from_secs(1), |lane, ctx| lane.load(unreadable, true, ctx));
+                ctx.run_later(Duration::from_secs(1), |shard, ctx| shard.load(unreadable, true, ctx));
             } else if is_retry {
                 blockers.clear(UNREADABLE);
             }

@@ -8,16 +8,16 @@ use std::time::Duration;
 
 use actix::prelude::*;
 
-use super::{Key, Order};
+use super::{Key, KeyCommand};
 use crate::blockers::Blockers;
 use crate::enrich::cache::Cache;
 use crate::enrich::{Enrich, SharedEndpoint, Traffic};
-use crate::flow::ledger::Ticket;
+use crate::flow::in_flight::RecordId;
 use crate::pipeline::Core;
 use crate::port::{ApiFactory, Store};
 use crate::rules::decide::Outcome;
 use crate::ruleset::Ruleset;
-use crate::writer::{Commit, Foothold, Receipt, Report};
+use crate::writer::{Commit, ReadFence, Receipt, Report};
 
 /// The Writer can begin a checkpoint's states while the rest are being made.
 const COMMITS_PER_REPORT: usize = 512;
@@ -25,7 +25,7 @@ const COMMITS_PER_REPORT: usize = 512;
 /// What the keys of all lanes share, for one assignment.
 pub struct Shared {
     pub store: Arc<dyn Store>,
-    pub foothold: Arc<Foothold>,
+    pub read_fence: Arc<ReadFence>,
     pub blockers: Blockers,
     pub writer: Recipient<Report>,
     pub api: ApiFactory,
@@ -40,10 +40,10 @@ pub struct Shared {
 }
 
 impl Shared {
-    pub fn new(core: &Core, writer: Recipient<Report>, foothold: Arc<Foothold>) -> Self {
+    pub fn new(core: &Core, writer: Recipient<Report>, read_fence: Arc<ReadFence>) -> Self {
         Self {
             store: core.store.clone(),
-            foothold,
+            read_fence,
             blockers: core.blockers.clone(),
             writer,
             api: core.api.clone(),
@@ -59,30 +59,30 @@ impl Shared {
 
 /// The lane's Key actors, by slot.
 #[derive(Default)]
-pub(super) struct Seats {
-    seats: RefCell<Vec<Seat>>,
+pub(super) struct KeyTable {
+    table: RefCell<Vec<KeySlot>>,
     /// The slots that the next checkpoint asks to save.
     dirty: RefCell<Vec<usize>>,
 }
 
 #[derive(Default)]
-struct Seat {
+struct KeySlot {
     key: Option<Addr<Key>>,
     is_listed: bool,
 }
 
-impl Seats {
+impl KeyTable {
     pub fn put(&self, slot: usize, key: Addr<Key>) {
-        let mut seats = self.seats.borrow_mut();
-        if slot >= seats.len() {
-            seats.resize_with(slot + 1, Seat::default);
+        let mut table = self.table.borrow_mut();
+        if slot >= table.len() {
+            table.resize_with(slot + 1, KeySlot::default);
         }
-        seats[slot].key = Some(key);
+        table[slot].key = Some(key);
     }
 
     /// With its address gone, a Key stops once it has done what its mailbox holds.
     pub fn vacate(&self, slot: usize) {
-        self.seats.borrow_mut()[slot].key = None;
+        self.table.borrow_mut()[slot].key = None;
     }
 
     #[inline]
@@ -90,29 +90,29 @@ impl Seats {
     where
         Key: Handler<M>,
     {
-        if let Some(key) = &self.seats.borrow()[slot].key {
+        if let Some(key) = &self.table.borrow()[slot].key {
             key.do_send(message);
         }
     }
 
-    pub fn tell_all(&self, order: Order) {
-        self.seats.borrow().iter().flat_map(|seat| &seat.key).for_each(|key| key.do_send(order));
+    pub fn tell_all(&self, order: KeyCommand) {
+        self.table.borrow().iter().flat_map(|seat| &seat.key).for_each(|key| key.do_send(order));
     }
 
     #[inline]
     pub fn list_dirty(&self, slot: usize) {
-        if !std::mem::replace(&mut self.seats.borrow_mut()[slot].is_listed, true) {
+        if !std::mem::replace(&mut self.table.borrow_mut()[slot].is_listed, true) {
             self.dirty.borrow_mut().push(slot);
         }
     }
 
     /// Asks the dirty keys to save, and tells how many those are.
     fn ask_to_save(&self) -> usize {
-        let (mut seats, mut count) = (self.seats.borrow_mut(), 0);
+        let (mut table, mut count) = (self.table.borrow_mut(), 0);
         for slot in self.dirty.take() {
-            seats[slot].is_listed = false;
-            if let Some(key) = &seats[slot].key {
-                key.do_send(Order::Save);
+            table[slot].is_listed = false;
+            if let Some(key) = &table[slot].key {
+                key.do_send(KeyCommand::Save);
                 count += 1;
             }
         }
@@ -125,33 +125,33 @@ impl Seats {
 #[rtype(result = "()")]
 pub struct Flush;
 
-pub(super) struct Workshop {
+pub(super) struct ShardContext {
     pub shared: Arc<Shared>,
-    pub seats: Rc<Seats>,
+    pub table: Rc<KeyTable>,
     /// By endpoint.
     pub enrichers: Vec<Addr<Enrich>>,
     ruleset: RefCell<Arc<Ruleset>>,
-    lane: Recipient<Flush>,
+    shard: Recipient<Flush>,
     outbox: RefCell<Option<Report>>,
     /// Records in the outbox that reused every result.
     unchanged: Cell<u64>,
     saves_due: Cell<usize>,
 }
 
-impl Workshop {
-    pub fn new(shared: Arc<Shared>, thread: usize, ruleset: Arc<Ruleset>, lane: Recipient<Flush>) -> Self {
-        let seats = Rc::<Seats>::default();
+impl ShardContext {
+    pub fn new(shared: Arc<Shared>, thread: usize, ruleset: Arc<Ruleset>, shard: Recipient<Flush>) -> Self {
+        let table = Rc::<KeyTable>::default();
         let enricher = |endpoint: &Arc<SharedEndpoint>| {
-            let (api, seats) = ((shared.api)(&endpoint.name), seats.clone());
-            let answer = Box::new(move |slot, answered| seats.send(slot, answered));
+            let (api, table) = ((shared.api)(&endpoint.name), table.clone());
+            let answer = Box::new(move |slot, answered| table.send(slot, answered));
             Enrich::new(api, endpoint.clone(), thread, shared.traffic.clone(), answer).start()
         };
         Self {
             enrichers: shared.endpoints.iter().map(enricher).collect(),
             shared,
-            seats,
+            table,
             ruleset: RefCell::new(ruleset),
-            lane,
+            shard,
             outbox: RefCell::default(),
             unchanged: Cell::default(),
             saves_due: Cell::default(),
@@ -171,15 +171,15 @@ impl Workshop {
     #[inline]
     fn report(&self, add: impl FnOnce(&mut Report)) {
         add(self.outbox.borrow_mut().get_or_insert_with(|| {
-            self.lane.do_send(Flush);
+            self.shard.do_send(Flush);
             Report::default()
         }));
     }
 
     #[inline]
-    pub fn finished_unchanged(&self, ticket: Ticket) {
+    pub fn finished_unchanged(&self, id: RecordId) {
         self.unchanged.set(self.unchanged.get() + 1);
-        let receipt = Receipt { ticket, outcome: Some(Outcome::Unchanged), is_settled: true };
+        let receipt = Receipt { id, outcome: Some(Outcome::Unchanged), is_settled: true };
         self.report(|report| report.finished.push(receipt));
     }
 
@@ -194,7 +194,7 @@ impl Workshop {
     }
 
     pub fn save(&self) {
-        self.saves_due.set(self.seats.ask_to_save() + 1);
+        self.saves_due.set(self.table.ask_to_save() + 1);
         self.saved();
     }
 

@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::blockers::backoff;
-use crate::flow::health::{BROKEN_AFTER_KEYS, Condition, Fault, Health, Trial};
+use crate::flow::health::{BROKEN_AFTER_KEYS, Condition, Fault, Health, RetryState};
 
 const LONGEST_PROBE_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Monitor {
+pub struct CircuitBreaker {
     state: Mutex<State>,
     /// Follows the state, so that a healthy call is known for one without the lock.
     is_ailing: AtomicBool,
@@ -29,7 +29,7 @@ struct State {
     is_probing: bool,
 }
 
-impl Monitor {
+impl CircuitBreaker {
     pub fn condition(&self) -> Condition {
         if self.is_ailing.load(Ordering::SeqCst) { self.state.lock().health.condition() } else { Condition::Up }
     }
@@ -51,12 +51,12 @@ impl Monitor {
     }
 
     /// Returns at once while the call is up. Otherwise it waits for a turn to probe, and then returns true.
-    pub async fn turn(&self, trial: &Trial) -> bool {
+    pub async fn turn(&self, retry: &RetryState) -> bool {
         if self.condition() == Condition::Up {
             return false;
         }
         // Made before the second look, so that a recovery in between is not missed.
-        let notified = if trial.is_untried() { self.untried.notified() } else { self.tried.notified() };
+        let notified = if retry.is_untried() { self.untried.notified() } else { self.tried.notified() };
         if self.condition() != Condition::Up {
             notified.await;
         }
@@ -79,10 +79,10 @@ impl Monitor {
     }
 
     /// Tells whether the request dies of it.
-    pub fn failed(self: &Arc<Self>, trial: &mut Trial, fault: Fault, cause: &str) -> bool {
+    pub fn failed(self: &Arc<Self>, retry: &mut RetryState, fault: Fault, cause: &str) -> bool {
         let mut state = self.state.lock();
         state.last_error = Some(cause.into());
-        let dies = state.health.failed(trial, fault);
+        let dies = state.health.failed(retry, fault);
         let is_ailing = state.health.condition() != Condition::Up;
         self.is_ailing.store(is_ailing, Ordering::SeqCst);
         if is_ailing && !std::mem::replace(&mut state.is_probing, true) {
@@ -91,17 +91,17 @@ impl Monitor {
         dies
     }
 
-    async fn pace_probes(monitor: std::sync::Weak<Self>) {
+    async fn pace_probes(breaker: std::sync::Weak<Self>) {
         for gap in backoff(LONGEST_PROBE_GAP) {
             tokio::time::sleep(gap).await;
-            let Some(monitor) = monitor.upgrade() else { return };
-            let mut state = monitor.state.lock();
+            let Some(breaker) = breaker.upgrade() else { return };
+            let mut state = breaker.state.lock();
             if state.health.condition() == Condition::Up {
                 state.is_probing = false;
                 return;
             }
-            monitor.untried.notify_last();
-            monitor.tried.notify_one();
+            breaker.untried.notify_last();
+            breaker.tried.notify_one();
         }
     }
 }

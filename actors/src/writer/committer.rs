@@ -9,18 +9,20 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{Commit, Foothold, Written};
+use super::{Commit, CommitAck, ReadFence};
 use crate::blockers::Blockers;
 use crate::flow::position::{Position, Progress};
 use crate::metrics::Metrics;
 use crate::pipeline::{Core, OnDead};
-use crate::port::{Committed, DeadLetter, Fence, KeyName, LetterOp, Partition, Sink, StateSwap, Step, Store, Token};
+use crate::port::{
+    Committed, DeadLetter, Fence, KeyName, LetterOp, Partition, Sink, StateSwap, Store, Token, Transaction,
+};
 use crate::rules::decide::Outcome;
 
 const DEAD_LOG_GAP: Duration = Duration::from_secs(10);
 
 /// Where writes go. It outlasts assignments.
-pub struct Outlets {
+pub struct Outputs {
     pub store: Arc<dyn Store>,
     pub sinks: Vec<Box<dyn Sink>>,
     pub blockers: Blockers,
@@ -30,7 +32,7 @@ pub struct Outlets {
     dead_logged: Cell<Option<Instant>>,
 }
 
-impl Outlets {
+impl Outputs {
     pub fn new(core: &Core, sinks: Vec<Box<dyn Sink>>, on_dead: Option<OnDead>) -> Self {
         let (store, blockers, metrics) = (core.store.clone(), core.blockers.clone(), core.metrics.clone());
         Self { store, sinks, blockers, metrics, on_dead, dead_logged: None.into() }
@@ -39,7 +41,7 @@ impl Outlets {
 
 /// The partitions of an assignment, as this instance took them in the store.
 #[derive(Debug, Clone, Default)]
-pub struct Claim {
+pub struct PartitionOwnership {
     /// What every fence holds. `None` if the source has no owner to fence.
     pub fence: Option<Token>,
     pub positions: BTreeMap<Partition, Position>,
@@ -47,10 +49,10 @@ pub struct Claim {
     pub stores_positions: bool,
 }
 
-pub struct Desk {
-    pub outlets: Rc<Outlets>,
-    pub claim: Claim,
-    pub foothold: Arc<Foothold>,
+pub struct Committer {
+    pub outputs: Rc<Outputs>,
+    pub claim: PartitionOwnership,
+    pub read_fence: Arc<ReadFence>,
 }
 
 impl Commit {
@@ -62,12 +64,12 @@ impl Commit {
     }
 }
 
-impl Desk {
+impl Committer {
     pub async fn write(
         &mut self,
         mut commits: Vec<Commit>,
         progress: Option<BTreeMap<Partition, Progress>>,
-    ) -> Written {
+    ) -> CommitAck {
         self.append(&mut commits).await;
 
         let mut moved = BTreeSet::new();
@@ -84,7 +86,7 @@ impl Desk {
 
         let (mut step, mut authors) = merge(&mut commits);
         let is_empty = step.keys.is_empty() && step.letters.is_empty() && step.repaired.is_empty() && moved.is_empty();
-        let mut written = Written::default();
+        let mut written = CommitAck::default();
         // An empty checkpoint still checks the fences, which is how an idle pipeline learns that Redis lost its tail.
         if !is_empty || progress.is_some() {
             if let Some(held) = self.claim.fence {
@@ -98,17 +100,17 @@ impl Desk {
             }
             written.dead_letters = self.commit(&mut step, &mut authors, &mut commits, &mut written.doubtful).await;
             if written.dead_letters.is_none() {
-                return Written { is_fenced: true, ..Written::default() };
+                return CommitAck { is_fenced: true, ..CommitAck::default() };
             }
             self.claim.fence = self.claim.fence.and(Some(step.token));
-            self.foothold.advance(step.token);
+            self.read_fence.advance(step.token);
             self.announce(&step.letters);
         }
 
         let now_us = chrono::Utc::now().timestamp_micros();
         for since_us in commits.iter().filter_map(|commit| commit.fresh_since_us) {
             let age = now_us.saturating_sub(since_us).max(0) as f64 / 1e6;
-            self.outlets.metrics.freshness.observe(age);
+            self.outputs.metrics.freshness.observe(age);
             written.freshness = (written.freshness.0 + age, written.freshness.1 + 1);
         }
         written.finished = commits.iter().filter_map(|commit| commit.receipt).collect();
@@ -122,7 +124,7 @@ impl Desk {
         if rows.is_empty() {
             return;
         }
-        let Outlets { sinks, blockers, .. } = &*self.outlets;
+        let Outputs { sinks, blockers, .. } = &*self.outputs;
         let refusals = join_all(sinks.iter().map(|sink| blockers.persist(sink.name(), || sink.append(&rows)))).await;
         for (sink, refusals) in sinks.iter().zip(refusals) {
             for refusal in refusals {
@@ -136,12 +138,12 @@ impl Desk {
     /// Stores `step`, less the writes that the store refuses. Returns the count of dead letters, or `None` if fenced.
     async fn commit(
         &self,
-        step: &mut Step,
+        step: &mut Transaction,
         authors: &mut Authors,
         commits: &mut [Commit],
         doubtful: &mut Vec<KeyName>,
     ) -> Option<u64> {
-        let Outlets { store, blockers, metrics, .. } = &*self.outlets;
+        let Outputs { store, blockers, metrics, .. } = &*self.outputs;
         loop {
             let started = Instant::now();
             let committed = blockers.persist("redis commit", || store.commit(step)).await;
@@ -171,10 +173,10 @@ impl Desk {
     fn announce(&self, letters: &[LetterOp]) {
         for op in letters {
             let LetterOp::Put(letter) = op else { continue };
-            if let Some(on_dead) = &self.outlets.on_dead {
+            if let Some(on_dead) = &self.outputs.on_dead {
                 on_dead(letter);
-            } else if self.outlets.dead_logged.get().is_none_or(|at| at.elapsed() >= DEAD_LOG_GAP) {
-                self.outlets.dead_logged.set(Some(Instant::now()));
+            } else if self.outputs.dead_logged.get().is_none_or(|at| at.elapsed() >= DEAD_LOG_GAP) {
+                self.outputs.dead_logged.set(Some(Instant::now()));
                 let (origin, cause) = (letter.origin(), crate::blockers::one_line(&letter.cause));
                 let (partition, offset) = (origin.partition, origin.offset);
                 tracing::warn!(
@@ -195,8 +197,8 @@ struct Author {
 type Authors = Vec<Author>;
 
 /// One step for all the commits, in which each key goes straight from its first version to its last.
-fn merge(commits: &mut [Commit]) -> (Step, Authors) {
-    let (mut step, mut authors) = (Step::default(), Vec::with_capacity(commits.len()));
+fn merge(commits: &mut [Commit]) -> (Transaction, Authors) {
+    let (mut step, mut authors) = (Transaction::default(), Vec::with_capacity(commits.len()));
     let mut indexes: HashMap<KeyName, usize, foldhash::fast::RandomState> =
         HashMap::with_capacity_and_hasher(commits.len(), Default::default());
     for (number, commit) in commits.iter_mut().enumerate() {

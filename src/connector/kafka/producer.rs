@@ -39,13 +39,13 @@ impl Delivery {
     }
 }
 
-pub struct Courier {
+pub struct OrderedProducer {
     config: ClientConfig,
     context: Context,
     producer: Option<FutureProducer<Context>>,
 }
 
-impl Courier {
+impl OrderedProducer {
     pub fn new(config: ClientConfig, context: Context) -> Self {
         // Made now so that it is connected by the first record. A failure comes up again then.
         let producer = config.create_with_context(context.clone()).ok();
