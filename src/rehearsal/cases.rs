@@ -34,13 +34,13 @@ pub struct Cases {
 #[serde(deny_unknown_fields)]
 pub struct Case {
     pub name: String,
-    pub steps: Vec<Transaction>,
+    pub steps: Vec<Step>,
 }
 
 /// One record. What is left out of its expectations is not checked.
 #[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub struct Transaction {
+pub struct Step {
     /// A table, or the message's text.
     record: Option<Value>,
     tombstone: bool,
@@ -95,7 +95,7 @@ impl Cases {
     }
 }
 
-impl Transaction {
+impl Step {
     fn validate(&self, rules: &RulesSpec) -> Result<(), Invalid> {
         if self.record.is_some() == self.tombstone {
             return Err(Invalid::new(&[], "give either `record` or `tombstone = true`"));
@@ -152,7 +152,7 @@ impl Transaction {
 /// The step being played, and the calls that it has made.
 #[derive(Default)]
 struct Stage {
-    step: Transaction,
+    step: Step,
     requests: BTreeMap<String, Request>,
     /// Why the step cannot be played as it is written.
     fault: Option<String>,

@@ -90,9 +90,9 @@ impl Ingest {
         ctx.spawn(fetch.into_actor(self).map(move |fetched, ingest, ctx| {
             let can_work = ingest.drain.is_none() && ingest.ruleset.is_some();
             let Some(session) = ingest.session.as_mut().filter(|session| session.id == id) else { return };
-            for (entry, task) in fetched.into_iter().filter(|_| can_work) {
+            for (entry, fetched) in fetched.into_iter().filter(|_| can_work) {
                 let mut task = Box::new(RepairTask { entry, letter: None });
-                let (owner, input) = match task {
+                let (owner, input) = match fetched {
                     Fetched::Erase(key) => (Owner::Key(key), Input::erase()),
                     Fetched::Refresh(key) => (Owner::Key(key), Input::refresh()),
                     Fetched::Redrive(letter) => {

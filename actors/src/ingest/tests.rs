@@ -209,7 +209,7 @@ fn a_full_dead_letter_stream_pauses_intake() {
         assert!(rig.serve().await.is_empty() && rig.blocker("dead letters").contains("max_dead_letters"));
         let letter = rig.store.dead_letters(None, 1).await.unwrap().remove(0).1;
         let letters = vec![crate::port::LetterOp::Remove { key: None, origin: letter.origin() }];
-        rig.store.commit(&crate::port::ShardCommand { letters, ..Default::default() }).await.unwrap();
+        rig.store.commit(&crate::port::Transaction { letters, ..Default::default() }).await.unwrap();
         assert_eq!(rig.serve().await, [1]);
     });
 }
@@ -372,7 +372,7 @@ fn a_key_whose_write_was_refused_is_not_evicted_while_it_is_busy() {
             Rig::new(|settings| (settings.rules, settings.limits.max_keys) = (toml::from_str(&rules).unwrap(), 1));
         let writes = vec![Write::Set { key: "red".into(), value: "not a hash".into(), ttl: None }];
         let keys = vec![KeyCommit { state: None, writes }];
-        rig.store.commit(&crate::port::ShardCommand { keys, ..Default::default() }).await.unwrap();
+        rig.store.commit(&crate::port::Transaction { keys, ..Default::default() }).await.unwrap();
         [("red", 1), ("red", 0), ("blue", 2)].into_iter().for_each(|(name, value)| rig.source.publish(name, value));
         assert_eq!((rig.serve_for(10_000).await, rig.count(Outcome::Dead)), (vec![1, 0], 1));
     });

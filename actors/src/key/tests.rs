@@ -9,7 +9,7 @@ use super::shard::{Shard, ShardCommand, ShardCommands};
 use super::*;
 use crate::memory::MemoryStore;
 use crate::pipeline::Core;
-use crate::port::{KeyCommit, ShardCommand as StoreStep, StateSwap, Store, Write};
+use crate::port::{KeyCommit, StateSwap, Store, Transaction, Write};
 use crate::rules::decide::Outcome;
 use crate::testing::*;
 use crate::writer::{Commit, Report};
@@ -117,7 +117,7 @@ fn a_key_whose_state_cannot_be_read_waits_and_is_never_new() {
                 bytes,
                 ttl: None,
             });
-            StoreStep { keys: vec![KeyCommit { state, writes: Vec::new() }], ..StoreStep::default() }
+            Transaction { keys: vec![KeyCommit { state, writes: Vec::new() }], ..Transaction::default() }
         };
         store.commit(&put(0, 1, vec![9])).await.unwrap();
         let mut rig = Rig::new(COLORS, &store);

@@ -133,7 +133,7 @@ fn damaged_state_is_refused_or_usable() {
     let path = compiler.watched("a.b").unwrap();
     let make = |rng: &mut Rng| {
         let latest = record(&fuzz::object(rng, 1), &compiler);
-        let memo = Memo {
+        let memo = SavedResult {
             name: "call".into(),
             definition: rng.u64(..),
             input: [7; 16],
@@ -151,7 +151,7 @@ fn damaged_state_is_refused_or_usable() {
     };
     fuzz::run(10_000, make, |stored| {
         let Ok(mut state) = State::decode(stored) else { return false };
-        assert!(state.weight() <= stored.len());
+        assert!(state.size_bytes() <= stored.len());
         assert_eq!(State::decode(&state.encode()).unwrap().calls, state.calls);
         for value in state.calls.iter().filter_map(|memo| memo.outcome.as_ref().ok()) {
             assert_eq!(json::scan(&value.to_json(), |_, _| ()).err(), None);
