@@ -5,6 +5,7 @@
 
 pub mod blockers;
 mod control;
+pub mod endpoint;
 pub mod enrich;
 pub mod flow;
 #[cfg(test)]

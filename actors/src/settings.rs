@@ -1,15 +1,13 @@
 //! What a pipeline is started with, apart from its ports.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::flow::rate::RateLimit;
+pub use crate::endpoint::{Endpoint, OAuth2, Secret};
 use crate::port::OffsetSpec;
 use crate::rules::spec::RulesSpec;
 
@@ -31,110 +29,6 @@ pub struct Settings {
     pub hash_tags: bool,
     /// Any instance may get any record, so rules that need a key are refused.
     pub keyless_only: bool,
-}
-
-/// Text that must appear in no log, error or reply.
-#[derive(Clone, PartialEq, Eq, Deserialize, JsonSchema)]
-#[serde(transparent)]
-pub struct Secret(String);
-
-impl Secret {
-    pub fn expose(&self) -> &str {
-        &self.0
-    }
-}
-
-impl From<&str> for Secret {
-    fn from(text: &str) -> Self {
-        Self(text.into())
-    }
-}
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("<secret>")
-    }
-}
-
-/// An HTTP API. Hosts and credentials live here, out of reach of live rules.
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Endpoint {
-    /// `http://` or `https://`. Its path comes before each call's path, and its query is sent with every call.
-    pub url: Secret,
-    #[serde(default)]
-    pub headers: BTreeMap<String, Secret>,
-    /// For one attempt, body included.
-    #[serde(default = "default_timeout", with = "humantime_serde")]
-    #[schemars(with = "String")]
-    pub timeout: Duration,
-    /// Failures before a record is dead, given evidence that the fault is its own.
-    #[serde(default = "default_attempts")]
-    pub attempts: u32,
-    /// For each instance. Concurrency backs off from this by itself when the API is overloaded.
-    #[serde(default = "default_max_in_flight")]
-    pub max_in_flight: usize,
-    /// A larger reply fails its record.
-    #[serde(default = "default_max_response")]
-    #[schemars(with = "String")]
-    pub max_response: ByteSize,
-    /// For all instances together, such as `["50/s", "100000/d"]`.
-    #[serde(default)]
-    #[schemars(with = "Vec<String>")]
-    pub rate_limit: Vec<RateLimit>,
-    pub oauth2: Option<OAuth2>,
-    /// A PEM file of certificates to trust besides the system's.
-    pub ca: Option<PathBuf>,
-    /// A PEM file with the client's certificate chain.
-    pub client_cert: Option<PathBuf>,
-    /// A PEM file with the client's private key.
-    pub client_key: Option<PathBuf>,
-}
-
-impl Endpoint {
-    /// An endpoint with every default.
-    pub fn at(url: &str) -> Self {
-        Self {
-            url: url.into(),
-            headers: BTreeMap::new(),
-            timeout: default_timeout(),
-            attempts: default_attempts(),
-            max_in_flight: default_max_in_flight(),
-            max_response: default_max_response(),
-            rate_limit: Vec::new(),
-            oauth2: None,
-            ca: None,
-            client_cert: None,
-            client_key: None,
-        }
-    }
-}
-
-fn default_timeout() -> Duration {
-    Duration::from_secs(10)
-}
-
-fn default_attempts() -> u32 {
-    5
-}
-
-fn default_max_in_flight() -> usize {
-    64
-}
-
-fn default_max_response() -> ByteSize {
-    ByteSize::mib(8)
-}
-
-/// The client-credentials grant.
-#[derive(Debug, Clone, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct OAuth2 {
-    pub token_url: Secret,
-    pub client_id: String,
-    pub client_secret: Secret,
-    #[serde(default)]
-    pub scopes: Vec<String>,
 }
 
 /// What bounds one instance.

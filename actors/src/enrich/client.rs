@@ -95,7 +95,7 @@ impl Client {
                 return std::future::pending().await;
             };
             let (sent_at, started) = (breaker.send(), Instant::now());
-            let result = self.attempt(outgoing, closings > 0).await;
+            let result = self.attempt(outgoing).await;
             metrics.duration.observe(started.elapsed().as_secs_f64());
             let setback = match result
                 .and_then(|response| digest(response).map_err(|cause| AttemptError::new(Fault::Unusable, cause)))
@@ -129,13 +129,12 @@ impl Client {
         }
     }
 
-    async fn attempt(&self, outgoing: Outgoing<'_>, on_new_connection: bool) -> Result<Response, AttemptError> {
+    async fn attempt(&self, outgoing: Outgoing<'_>) -> Result<Response, AttemptError> {
         let SharedEndpoint { timeout: limit, name, pace, .. } = &*self.endpoint;
         let request = outgoing.request.map_err(|cause| AttemptError::new(Fault::Permanent, cause.into()))?;
         let request =
             HttpRequest { request, accept: &outgoing.call.call.accept, idempotency_key: outgoing.idempotency_key };
-        let sending = if on_new_connection { self.api.resend(request) } else { self.api.send(request) };
-        let response = match timeout(*limit, sending).await {
+        let response = match timeout(*limit, self.api.send(request)).await {
             Ok(Ok(response)) => response,
             Ok(Err(error)) => {
                 let fault =

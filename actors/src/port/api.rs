@@ -24,11 +24,16 @@ pub struct HttpResponse {
 
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum TransportError {
-    /// The server closed the connection without an answer, as it does to one that sat idle.
+    /// The server closed the connection without an answer, as it does to one that sat idle. The request may have
+    /// arrived. Sending it again at once is worth a try, and uses no connection that is just as stale.
     #[error("the connection was closed before an answer came")]
     Closed,
+    /// The request never reached the server: there was no connection, or TLS, the proxy or the token server failed.
     #[error("{0}")]
     Unreachable(String),
+    /// The request may have arrived, but no whole reply came.
+    #[error("{0}")]
+    Broken(String),
     /// Trying again cannot help: the reply is too large, or the request cannot be sent.
     #[error("{0}")]
     Unusable(String),
@@ -38,11 +43,6 @@ pub enum TransportError {
 #[async_trait(?Send)]
 pub trait Api {
     async fn send(&self, request: HttpRequest<'_>) -> Result<HttpResponse, TransportError>;
-
-    /// Sends on a new connection, after [`TransportError::Closed`]: the rest of the pool may be just as stale.
-    async fn resend(&self, request: HttpRequest<'_>) -> Result<HttpResponse, TransportError> {
-        self.send(request).await
-    }
 }
 
 /// Builds the client of the named endpoint, for one thread and one assignment.

@@ -23,6 +23,8 @@ pub(super) struct Prepared {
     /// Host and port, for errors.
     pub address: String,
     pub headers: HeaderMap,
+    /// The headers that a call cannot set.
+    pub reserved: Vec<String>,
     pub tls: Arc<ClientConfig>,
     pub max_response: usize,
     pub token: Option<TokenSource>,
@@ -83,6 +85,7 @@ impl Prepared {
             query: url.query().map(Into::into),
             address,
             headers,
+            reserved: endpoint.header_names(),
             tls,
             max_response: endpoint.max_response.as_u64() as usize,
             token: endpoint.oauth2.clone().zip(token_url).map(|(oauth, url)| TokenSource::new(oauth, url)),

@@ -65,10 +65,6 @@ impl Api for Http {
         })
         .await
     }
-
-    async fn resend(&self, request: HttpRequest<'_>) -> Result<HttpResponse, TransportError> {
-        Self::new(self.endpoint.clone()).send(request).await
-    }
 }
 
 impl Http {
@@ -77,8 +73,7 @@ impl Http {
     }
 
     fn head(&self, wanted: &Request) -> Result<FrozenClientRequest, TransportError> {
-        let kind =
-            wanted.body.as_ref().map(|_| if wanted.is_json { "application/json" } else { "application/octet-stream" });
+        let kind = wanted.body.as_ref().map(|_| wanted.encoding.content_type());
         let mut heads = self.heads.borrow_mut();
         let is_same =
             |(method, target, known): &Shape| (*method, target, *known) == (wanted.method, &wanted.target, kind);
@@ -118,6 +113,14 @@ impl Http {
         {
             extra.insert(IDEMPOTENCY_KEY, key);
         }
+        for (name, value) in &wanted.headers {
+            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+            let (name, value) =
+                header.ok_or_else(|| TransportError::Unusable(format!("the header {name:?} cannot be sent")))?;
+            if !endpoint.reserved.iter().any(|reserved| reserved == name.as_str()) {
+                extra.insert(name, value);
+            }
+        }
         let request = self.head(wanted)?.extra_headers(extra);
         let sent = match &wanted.body {
             Some(body) => request.send_body(body.clone()),
@@ -129,7 +132,7 @@ impl Http {
                 "the reply is larger than max_response, {} bytes",
                 endpoint.max_response
             )),
-            other => TransportError::Unreachable(format!("the reply broke off: {other}")),
+            other => TransportError::Broken(format!("the reply broke off: {other}")),
         })?;
         let (status, text) = (response.status().as_u16(), |name| response.headers().get(name)?.to_str().ok());
         Ok(HttpResponse {
@@ -165,9 +168,10 @@ fn transport_error(address: &str, error: SendRequestError) -> TransportError {
         SendRequestError::Url(_) | SendRequestError::Http(_) => {
             TransportError::Unusable(format!("the request cannot be sent: {error}"))
         }
-        other => TransportError::Unreachable(format!(
-            "cannot reach {address} ({other}); check `url`, and that the API is up"
+        SendRequestError::Connect(_) => TransportError::Unreachable(format!(
+            "cannot reach {address} ({error}); check `url`, and that the API is up"
         )),
+        other => TransportError::Broken(format!("no whole reply came from {address}: {other}")),
     }
 }
 
