@@ -224,6 +224,9 @@ impl Batch {
             Value::Json(list) if list.starts_with('[') => (json::children(&list))
                 .map(|answer| Response { status: response.status, body: Value::json(answer).into_owned() })
                 .collect(),
+            Value::List(list) => {
+                list.iter().map(|body| Response { status: response.status, body: body.clone() }).collect()
+            }
             other => return Err(format!("batch.split gave {}, not a list", other.kind())),
         };
         if answers.len() != count {

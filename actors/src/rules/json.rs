@@ -259,6 +259,11 @@ pub fn member<'a>(json: &'a str, name: &str) -> Option<&'a str> {
     members(json).filter(|(quoted, _)| unquote(quoted) == name).last().map(|(_, value)| value)
 }
 
+/// The element at `index` of an array. Anything else has none.
+pub fn element(json: &str, index: usize) -> Option<&str> {
+    if json.starts_with('[') { children(json).nth(index) } else { None }
+}
+
 #[inline]
 pub fn unquote(quoted: &str) -> Cow<'_, str> {
     let inner = &quoted[1..quoted.len() - 1];
@@ -309,15 +314,22 @@ pub fn push_name(out: &mut String, name: &str) {
 pub fn digest(json: &str) -> u128 {
     match json.as_bytes().first() {
         Some(b'"') => digest_text(&unquote(json)),
-        Some(b'[') => children(json).fold(1, |sum, element| combine(sum, digest(element))),
-        Some(b'{') => {
-            let members: std::collections::BTreeMap<_, _> =
-                members(json).map(|(name, value)| (unquote(name), value)).collect();
-            members.iter().fold(2, |sum, (name, value)| combine(combine(sum, digest_text(name)), digest(value)))
-        }
+        Some(b'[') => digest_list(children(json).map(digest)),
+        Some(b'{') => digest_object(members(json).map(|(name, value)| (unquote(name), digest(value)))),
         Some(b'-' | b'0'..=b'9') => digest_number(json),
         _ => digest_bytes(json.as_bytes(), b'w'),
     }
+}
+
+/// The digest of a list, from those of its elements.
+pub fn digest_list(elements: impl Iterator<Item = u128>) -> u128 {
+    elements.fold(1, combine)
+}
+
+/// The digest of an object, from its names and the digests of their values.
+pub fn digest_object<'a>(members: impl Iterator<Item = (Cow<'a, str>, u128)>) -> u128 {
+    let members: std::collections::BTreeMap<_, _> = members.collect();
+    members.iter().fold(2, |sum, (name, value)| combine(combine(sum, digest_text(name)), *value))
 }
 
 pub fn digest_text(text: &str) -> u128 {

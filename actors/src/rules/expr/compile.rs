@@ -65,7 +65,8 @@ impl Compiler {
             Root::Message => among(&MESSAGE_FIELDS)?,
             Root::Response => among(&RESPONSE_FIELDS)?,
             Root::Calls => among(&self.call_names.iter().map(String::as_str).collect::<Vec<_>>())?,
-            Root::Key | Root::Items => return Err(format!("`{}` has no fields", root.name())),
+            Root::Item => return Ok(path),
+            Root::Key | Root::Items | Root::Index => return Err(format!("`{}` has no fields", root.name())),
         });
         Ok(path)
     }

@@ -58,13 +58,7 @@ fn number_of(variable: &str) -> Option<usize> {
 impl VariableResolver for Variables<'_> {
     fn resolve<'b>(&'b self, variable: &str) -> Option<CowVal<'b, 'b>> {
         let number = number_of(variable)?;
-        let convert = || {
-            Some(match self.plans[number].eval(self.scope).ok()? {
-                Value::Json(json) => from_json(&json),
-                Value::Text(text) => Box::new(CelString::from(text.into_owned())),
-                Value::Bytes(bytes) => Box::new(CelBytes::from(bytes.to_vec())),
-            })
-        };
+        let convert = || Some(to_cel(&self.plans[number].eval(self.scope).ok()?));
         self.converted.get(number)?.get_or_init(convert).as_ref().map(|value| CowVal::Borrowed(value.as_ref()))
     }
 }
@@ -96,6 +90,19 @@ impl Variables<'_> {
             text.push_str("; CEL does not mix int and double: write `double(...)` around the int");
         }
         EvalError::Other(text)
+    }
+}
+
+fn to_cel(value: &Value<'_>) -> Box<dyn Val> {
+    match value {
+        Value::Json(json) => from_json(json),
+        Value::Text(text) => Box::new(CelString::from(String::from(&**text))),
+        Value::Bytes(bytes) => Box::new(CelBytes::from(bytes.to_vec())),
+        Value::List(items) => Box::new(CelList::from(items.iter().map(to_cel).collect::<Vec<_>>())),
+        Value::Object(members) => {
+            let members = members.iter().map(|(name, value)| (CelMapKey::from(name.clone()), to_cel(value)));
+            Box::new(CelMap::from(members.collect::<HashMap<_, _>>()))
+        }
     }
 }
 
@@ -138,19 +145,15 @@ impl Output<'_> {
             Cel::UInt(uint) => uint.to_string(),
             Cel::Float(double) => self.spell(*double)?,
             Cel::List(elements) => {
-                let elements = elements.iter().map(|element| Ok(self.convert(element)?.to_json()));
-                format!("[{}]", elements.collect::<Result<Vec<_>, EvalError>>()?.join(","))
+                let elements = elements.iter().map(|element| self.convert(element));
+                return Ok(Value::packed_list(&elements.collect::<Result<Vec<_>, _>>()?));
             }
             Cel::Map(map) => {
                 // Sorted, since the interpreter's maps have no order and equal values must be equal text.
                 let mut members: Vec<_> = map.map.iter().map(|(name, value)| (name.to_string(), value)).collect();
                 members.sort_by(|a, b| a.0.cmp(&b.0));
-                let mut out = String::from("{");
-                for (name, value) in members {
-                    json::push_name(&mut out, &name);
-                    self.convert(value)?.push_json(&mut out);
-                }
-                out + "}"
+                let members = members.into_iter().map(|(name, value)| Ok((name, self.convert(value)?)));
+                return Ok(Value::object(&members.collect::<Result<Vec<_>, EvalError>>()?));
             }
             other => {
                 let optional = <&OptionalValue>::try_from(other);
@@ -167,8 +170,8 @@ impl Output<'_> {
         let spellings = self.spellings.get_or_insert_with(|| {
             let mut spellings = HashMap::new();
             for plan in *plans {
-                if let Ok(Value::Json(json)) = plan.eval(scope) {
-                    gather_spellings(&json, &mut spellings);
+                if let Ok(value) = plan.eval(scope) {
+                    gather_spellings(&value.to_json(), &mut spellings);
                 }
             }
             spellings

@@ -14,8 +14,8 @@ mod tests;
 
 pub use compile::Compiler;
 pub use path::{Path, Root};
+use smallvec::SmallVec;
 
-use super::json;
 use super::record::Record;
 use super::request::Response;
 use super::value::Value;
@@ -32,6 +32,8 @@ pub struct Scope<'a> {
     pub response: Option<&'a Response>,
     /// A JSON array.
     pub items: Option<&'a str>,
+    /// Under `for_each`: `index` and `item`.
+    pub item: Option<(usize, &'a Value<'a>)>,
 }
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -89,21 +91,12 @@ impl Plan {
             Self::Has(_) | Self::Equal { .. } => self.test(scope).map(Value::bool),
             Self::If(parts) => parts[if parts[0].test(scope)? { 1 } else { 2 }].eval(scope),
             Self::List(elements) => {
-                let mut out = String::from("[");
-                for (index, element) in elements.iter().enumerate() {
-                    out.extend((index > 0).then_some(','));
-                    element.eval(scope)?.push_json(&mut out);
-                }
-                Ok(Value::Json((out + "]").into()))
+                let values = elements.iter().map(|element| element.eval(scope));
+                Ok(Value::packed_list(&values.collect::<Result<SmallVec<[_; 8]>, _>>()?))
             }
             Self::Object(members) => {
-                let mut out = String::with_capacity(64);
-                out.push('{');
-                for (name, value) in members {
-                    json::push_name(&mut out, name);
-                    value.eval(scope)?.push_json(&mut out);
-                }
-                Ok(Value::Json((out + "}").into()))
+                let values = members.iter().map(|(name, value)| Ok((name, value.eval(scope)?)));
+                Ok(Value::object(&values.collect::<Result<SmallVec<[_; 8]>, _>>()?))
             }
             Self::Interpreted(tree, variables) => interpret::eval(tree, variables, scope),
         }

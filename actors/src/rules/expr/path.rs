@@ -1,6 +1,5 @@
 //! Paths such as `record.address.city`, looked up in JSON text without converting it.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use chrono::{DateTime, SecondsFormat};
@@ -23,11 +22,13 @@ pub enum Root {
     Calls,
     Response,
     Items,
+    Item,
+    Index,
 }
 
 impl Root {
     pub fn name(self) -> &'static str {
-        ["record", "previous", "key", "message", "calls", "response", "items"][self as usize]
+        ["record", "previous", "key", "message", "calls", "response", "items", "item", "index"][self as usize]
     }
 }
 
@@ -35,6 +36,15 @@ impl Root {
 pub enum Segment {
     Field(String),
     Index(usize),
+}
+
+impl Segment {
+    fn of<'a>(&self, value: &Value<'a>) -> Option<Value<'a>> {
+        match self {
+            Self::Field(name) => value.member(name),
+            Self::Index(index) => value.element(*index),
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -63,12 +73,7 @@ impl Path {
             Some(slot) => (self.part(slot, scope)?, &self.segments[1..]),
             None => (self.whole(scope)?, &self.segments[..]),
         };
-        match start {
-            _ if rest.is_empty() => Some(start),
-            Value::Json(Cow::Borrowed(json)) => descend(json, rest).map(Value::json),
-            Value::Json(json) => descend(&json, rest).map(|found| Value::json(found).into_owned()),
-            Value::Text(_) | Value::Bytes(_) => None,
-        }
+        rest.iter().try_fold(start, |value, segment| segment.of(&value))
     }
 
     fn part<'a>(&self, slot: usize, scope: &Scope<'a>) -> Option<Value<'a>> {
@@ -81,36 +86,27 @@ impl Path {
                 "status" => Value::Json(response.status.to_string().into()),
                 _ => response.body.borrowed(),
             }),
-            Root::Key | Root::Items => None,
+            Root::Key | Root::Items | Root::Item | Root::Index => None,
         }
     }
 
     fn whole<'a>(&self, scope: &Scope<'a>) -> Option<Value<'a>> {
         let object = |names: &mut dyn Iterator<Item = &str>| {
-            let mut out = String::from("{");
-            for (name, value) in names.enumerate().filter_map(|(slot, name)| Some((name, self.part(slot, scope)?))) {
-                json::push_name(&mut out, name);
-                value.push_json(&mut out);
-            }
-            Some(Value::Json((out + "}").into()))
+            let members = names.enumerate().filter_map(|(slot, name)| Some((name, self.part(slot, scope)?)));
+            Some(Value::object(&members.collect::<Vec<_>>()))
         };
         match self.root {
             Root::Record => scope.record?.json().map(Value::json),
             Root::Previous => Some(scope.previous.and_then(Record::json).map_or(NULL, Value::json)),
             Root::Key => scope.key.map(|key| Value::Text(key.into())),
             Root::Items => scope.items.map(Value::json),
+            Root::Item => scope.item.map(|(_, item)| item.borrowed()),
+            Root::Index => scope.item.map(|(index, _)| Value::Json(index.to_string().into())),
             Root::Message => object(&mut MESSAGE_FIELDS.into_iter()),
             Root::Response => object(&mut RESPONSE_FIELDS.into_iter()),
             Root::Calls => object(&mut scope.call_names.iter().map(String::as_str)),
         }
     }
-}
-
-fn descend<'a>(json: &'a str, segments: &[Segment]) -> Option<&'a str> {
-    segments.iter().try_fold(json, |json, segment| match segment {
-        Segment::Field(name) => json::member(json, name),
-        Segment::Index(index) => json.starts_with('[').then(|| json::children(json).nth(*index))?,
-    })
 }
 
 fn message_field<'a>(message: &'a Message, name: &str) -> Option<Value<'a>> {

@@ -101,3 +101,30 @@ fn size_and_cost_are_bounded() {
         assert!(error.contains(expected), "{:.60}: {error}", source);
     }
 }
+
+#[test]
+fn bytes_stay_bytes_inside_results_and_items() {
+    let mut compiler = Compiler { call_names: vec!["embed".into()], ..Compiler::default() };
+    let mut compile = |source| compiler.compile(source, &[Root::Calls, Root::Item, Root::Index]).unwrap();
+    let one = Value::Bytes(1f32.to_le_bytes().to_vec().into());
+    for source in ["[[1]].map(e, {'vector': float32le(e)})", "[{'text': 'a', 'vector': float32le([1])}]"] {
+        let results = [compile(source).eval(&Scope::default()).unwrap().into_owned()];
+        let (item, call_names) = (results[0].element(0).unwrap(), ["embed".into()]);
+        let scope = Scope { results: &results, call_names: &call_names, item: Some((0, &item)), ..Scope::default() };
+        for source in [
+            "item.vector",
+            "calls.embed[0].vector",
+            "calls.embed[index].vector",
+            "calls.embed.map(item, item.vector)[0]",
+            "[calls].map(index, index.embed[0].vector)[0]",
+        ] {
+            assert_eq!(compile(source).eval(&scope).as_ref(), Ok(&one), "{source}");
+        }
+    }
+}
+
+#[test]
+fn item_and_index_exist_only_where_they_are_offered() {
+    assert!(eval("item", "{}").unwrap_err().contains("`item` is not a variable here"));
+    assert_eq!(eval("[1].map(item, [2].map(index, item + index))", "{}").as_deref(), Ok("[[3]]"));
+}
