@@ -1,12 +1,16 @@
 //! A message whose payload is known to be a JSON object.
 
+mod not_a_record;
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::json;
+use super::json::{self, JsonError};
 use super::message::Message;
 
 /// The top-level fields that some rules read. One scan of a record finds them all.
@@ -69,24 +73,36 @@ impl Record {
     /// Takes the payload as this record's text. After an error, which names the cause, the record is still bare.
     pub fn parse(&mut self, fields: &Fields) -> Result<(), String> {
         let payload = self.message.payload.take().unwrap_or_default();
-        let problem = match String::from_utf8(payload) {
+        let (payload, problem) = match String::from_utf8(payload) {
             Ok(text) => {
                 self.text = text;
-                let Err(problem) = self.scan(fields) else { return Ok(()) };
+                if self.scan(fields) == Ok(true) {
+                    return Ok(());
+                }
+                let original = std::mem::take(&mut self.text);
+                let body = original.strip_prefix('\u{feff}').unwrap_or(&original);
+                let problem = match json::repair(body) {
+                    Ok(json) if json.starts_with('{') => {
+                        self.text = json;
+                        return self.scan(fields).map(drop).map_err(|error| format!("the record is {error}"));
+                    }
+                    Ok(json) => not_a_record::other_json(&json),
+                    Err(error) => not_a_record::other_text(body, error),
+                };
                 self.spans.clear();
-                self.message.payload = Some(std::mem::take(&mut self.text).into_bytes());
-                problem
+                (original.into_bytes(), problem)
             }
             Err(error) => {
-                let problem = format!("not UTF-8, at byte {}", error.utf8_error().valid_up_to());
-                self.message.payload = Some(error.into_bytes());
-                problem
+                let problem = not_a_record::binary(error.as_bytes(), error.utf8_error().valid_up_to());
+                (error.into_bytes(), problem)
             }
         };
+        self.message.payload = Some(payload);
         Err(format!("the record is {problem}"))
     }
 
-    fn scan(&mut self, fields: &Fields) -> Result<(), String> {
+    /// Finds the fields, and tells whether the text is an object.
+    fn scan(&mut self, fields: &Fields) -> Result<bool, JsonError> {
         let Self { text, spans, layout, .. } = self;
         *layout = fields.layout;
         spans.clear();
@@ -99,10 +115,9 @@ impl Record {
             if let Some(slot) = slot {
                 spans[slot] = (value.start as u32, value.end as u32);
             }
-        })
-        .map_err(|error| error.to_string())?;
+        })?;
         if !json.starts_with('{') {
-            return Err(format!("{}, not a JSON object", super::value::Value::json(json).kind()));
+            return Ok(false);
         }
         if !text.starts_with('{') {
             *text = json.to_owned();
@@ -112,7 +127,7 @@ impl Record {
         let fingerprinted = fields.fingerprinted.iter().map(|&slot| self.field(slot).unwrap_or_default().as_bytes());
         self.fingerprint =
             fingerprinted.fold(fields.layout, |fingerprint, field| xxh3_64_with_seed(field, fingerprint));
-        Ok(())
+        Ok(true)
     }
 
     /// Makes [`Record::field`] follow `fields`, after a load or a change of rules.
