@@ -1,11 +1,15 @@
 //! From CEL text to a [`Plan`], refusing every name that refers to nothing.
 
 use cel::IdedExpr;
-use cel::common::ast::{EntryExpr, Expr as Node, LiteralValue, operators};
+use cel::common::ast::{CallExpr, EntryExpr, Expr as Node, LiteralValue, MapExpr, operators};
 
-use super::interpret::ENV;
+use super::functions::{self, Function};
+use super::interpret::Program;
+use super::library::ENV;
 use super::path::{MESSAGE_FIELDS, RESPONSE_FIELDS, Segment};
-use super::{Expr, Path, Plan, Root, meter};
+use super::pattern::Pattern;
+use super::tree::{children, deeper_than, operands, text_literal};
+use super::{Expr, Path, Plan, Root, macros};
 use crate::rules::record::Fields;
 use crate::rules::spec::suggest;
 use crate::rules::value::{NULL, Value};
@@ -13,7 +17,9 @@ use crate::rules::value::{NULL, Value};
 const MAX_SOURCE_BYTES: usize = 16 * 1024;
 /// Evaluation recurses, so this bounds the stack.
 const MAX_TREE_DEPTH: usize = 100;
-const TYPE_NAMES: [&str; 10] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+const TYPE_NAMES: [&str; 11] =
+    ["bool", "bytes", "double", "int", "list", "map", "null_type", "optional_type", "string", "type", "uint"];
+const NAMESPACES: [&str; 8] = ["base64", "cel", "json", "lists", "math", "optional", "regex", "strings"];
 
 /// Compiles the expressions of one set of rules, and gathers the fields that they read.
 #[derive(Default)]
@@ -34,9 +40,9 @@ impl Compiler {
             Some(error) => format!("not a CEL expression: {} (column {})", error.msg, error.pos.1),
             None => "not a CEL expression".into(),
         })?;
-        if deeper_than(&mut tree, MAX_TREE_DEPTH) {
-            return Err(format!("the expression chains or nests more than {MAX_TREE_DEPTH} operations"));
-        }
+        check_depth(&mut tree)?;
+        macros::expand(&mut tree)?;
+        check_depth(&mut tree)?;
         let mut walk = Walk { compiler: self, roots, reads: Vec::new(), bound: Vec::new() };
         let plan = walk.plan(&tree)?;
         Ok(Expr { plan, reads: walk.reads })
@@ -82,70 +88,123 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn plan(&mut self, tree: &IdedExpr) -> Result<Plan, String> {
-        if let Some(plan) = self.leaf(tree)? {
-            return Ok(plan);
+        if let Some((root, segments)) = self.spell(tree) {
+            return self.read(root, segments).map(Plan::Path);
+        }
+        if let Some(value) = constant(tree) {
+            return Ok(Plan::Constant(value));
         }
         match &tree.expr {
-            Node::Call(call) if call.func_name == operators::CONDITIONAL => {
-                let [test, then, otherwise] = call.args.as_slice() else { return Err("malformed `?:`".into()) };
-                return Ok(Plan::If(Box::new([self.plan(test)?, self.plan(then)?, self.plan(otherwise)?])));
-            }
-            Node::List(list) if list.optional_indices.is_empty() => {
-                return list
-                    .elements
-                    .iter()
-                    .map(|element| self.plan(element))
-                    .collect::<Result<_, _>>()
-                    .map(Plan::List);
-            }
-            Node::Map(map) => {
-                let members = map.entries.iter().map(|entry| match &entry.expr {
-                    EntryExpr::MapEntry(entry) if !entry.optional => Some((text_literal(&entry.key)?, &entry.value)),
-                    _ => None,
-                });
-                if let Some(members) = members.collect::<Option<Vec<_>>>() {
-                    let mut planned: Vec<(String, Plan)> = Vec::new();
-                    for (name, value) in members {
-                        if planned.iter().any(|(earlier, _)| earlier == name) {
-                            return Err(format!("the map names `{name}` twice"));
-                        }
-                        planned.push((name.into(), self.plan(value)?));
+            // These three pass their parts on as they are, so any expression can be a part.
+            Node::Call(call) if call.func_name == operators::CONDITIONAL => Ok(Plan::If(self.plan_operands(call)?)),
+            Node::List(list) if list.optional_indices.is_empty() => self.plan_each(&list.elements).map(Plan::List),
+            Node::Map(map) if named_members(map).is_some() => {
+                let mut planned: Vec<(String, Plan)> = Vec::new();
+                for (name, value) in named_members(map).into_iter().flatten() {
+                    if planned.iter().any(|(earlier, _)| earlier == name) {
+                        return Err(format!("the map names `{name}` twice"));
                     }
-                    return Ok(Plan::Object(planned));
+                    planned.push((name.into(), self.plan(value)?));
                 }
+                Ok(Plan::Object(planned))
             }
-            _ => {}
+            Node::Select(select) if self.is_direct(tree) => {
+                let segment = Segment::Field(select.field.clone());
+                let selection = match self.spell(&select.operand) {
+                    Some((root, segments)) => Plan::Path(self.read(root, [segments, vec![segment]].concat())?),
+                    None => match self.plan(&select.operand)? {
+                        Plan::Select(base, segments) => Plan::Select(base, [segments, vec![segment]].concat()),
+                        base => Plan::Select(Box::new(base), vec![segment]),
+                    },
+                };
+                Ok(if select.test { Plan::Has(Box::new(selection)) } else { selection })
+            }
+            Node::Call(call) if self.is_direct(tree) => self.plan_call(call),
+            _ => {
+                let (mut tree, mut variables) = (tree.clone(), Vec::new());
+                self.hoist(&mut tree, &mut variables)?;
+                Ok(Plan::Interpreted(Box::new(Program::new(tree, variables)?)))
+            }
         }
-        let (mut tree, mut variables) = (tree.clone(), Vec::new());
-        self.hoist(&mut tree, &mut variables)?;
-        meter::install(&mut tree);
-        Ok(Plan::Interpreted(Box::new(tree), variables))
     }
 
-    /// A constant, a path, a presence test, or a comparison of two constants or paths.
-    fn leaf(&mut self, tree: &IdedExpr) -> Result<Option<Plan>, String> {
-        Ok(match &tree.expr {
-            Node::Select(select) if select.test => match self.spell(&select.operand) {
-                Some((root, mut segments)) => {
-                    segments.push(Segment::Field(select.field.clone()));
-                    Some(Plan::Has(self.read(root, segments)?))
-                }
-                None => None,
-            },
-            Node::Call(call) if [operators::EQUALS, operators::NOT_EQUALS].contains(&call.func_name.as_str()) => {
-                match call.args.as_slice() {
-                    [a, b] if [a, b].iter().all(|side| constant(side).is_some() || self.spell(side).is_some()) => {
-                        let sides = Box::new([self.plan(a)?, self.plan(b)?]);
-                        Some(Plan::Equal { sides, expected: call.func_name == operators::EQUALS })
-                    }
-                    _ => None,
-                }
+    fn plan_each<'t>(&mut self, trees: impl IntoIterator<Item = &'t IdedExpr>) -> Result<Vec<Plan>, String> {
+        trees.into_iter().map(|tree| self.plan(tree)).collect()
+    }
+
+    fn plan_operands<const N: usize>(&mut self, call: &CallExpr) -> Result<Box<[Plan; N]>, String> {
+        self.plan_each(operands(call))?.try_into().map_err(|_| format!("malformed `{}`", call.func_name))
+    }
+
+    fn plan_call(&mut self, call: &CallExpr) -> Result<Plan, String> {
+        let (name, operands) = (call.func_name.as_str(), operands(call));
+        Ok(match name {
+            operators::LOGICAL_NOT => Plan::Not(Box::new(self.plan(operands[0])?)),
+            operators::LOGICAL_AND | operators::LOGICAL_OR => {
+                Plan::Logic { sides: self.plan_operands(call)?, decisive: name == operators::LOGICAL_OR }
             }
-            _ => match self.spell(tree) {
-                Some((root, segments)) => Some(Plan::Path(self.read(root, segments)?)),
-                None => constant(tree).map(Plan::Constant),
-            },
+            _ if self.is_exact_comparison(call) => {
+                Plan::Equal { sides: self.plan_operands(call)?, expected: name == operators::EQUALS }
+            }
+            "matches" => {
+                let pattern = Pattern::compile(text_literal(operands[1]).unwrap_or_default())?;
+                Plan::Matches(Box::new(self.plan(operands[0])?), pattern)
+            }
+            _ => {
+                let function = direct_function(call).ok_or_else(|| format!("malformed `{name}`"))?;
+                let mut plans = self.plan_each(operands.iter().copied())?;
+                // The list in `x in ['a', 'b']` is built once.
+                if let (operators::IN, Some(Node::List(list))) = (name, operands.get(1).map(|list| &list.expr))
+                    && let Some(constants) = list.elements.iter().map(constant).collect()
+                {
+                    plans[1] = Plan::Constant(Value::list(constants));
+                }
+                Plan::Call(function, plans)
+            }
         })
+    }
+
+    /// Whether `tree` needs no interpreter. Its value then has the same type as a [`Value`] as it has in CEL, which
+    /// is not so for a `uint`, a time or an optional.
+    fn is_direct(&self, tree: &IdedExpr) -> bool {
+        match &tree.expr {
+            Node::Literal(literal) => !matches!(literal, LiteralValue::UInt(_)) && constant(tree).is_some(),
+            Node::Ident(_) => self.spell(tree).is_some(),
+            Node::Select(select) => self.is_direct(&select.operand),
+            Node::List(list) => {
+                list.optional_indices.is_empty() && list.elements.iter().all(|part| self.is_direct(part))
+            }
+            Node::Map(map) => named_members(map).is_some_and(|members| members.iter().all(|(_, v)| self.is_direct(v))),
+            Node::Call(call) if self.is_exact_comparison(call) => true,
+            Node::Call(call) => {
+                let has_form = match (call.func_name.as_str(), operands(call).as_slice()) {
+                    (operators::CONDITIONAL | operators::LOGICAL_NOT, _) => true,
+                    (operators::LOGICAL_AND | operators::LOGICAL_OR, _) => true,
+                    (operators::ADD, _) => self.is_string(tree),
+                    ("matches", [_, pattern]) => text_literal(pattern).is_some(),
+                    _ => direct_function(call).is_some(),
+                };
+                has_form && operands(call).into_iter().all(|operand| self.is_direct(operand))
+            }
+            _ => false,
+        }
+    }
+
+    /// `==` or `!=` between paths and constants, other than doubles.
+    fn is_exact_comparison(&self, call: &CallExpr) -> bool {
+        let is_exact = |side: &IdedExpr| match &side.expr {
+            Node::Literal(literal) => !matches!(literal, LiteralValue::Double(_) | LiteralValue::Bytes(_)),
+            _ => self.spell(side).is_some(),
+        };
+        [operators::EQUALS, operators::NOT_EQUALS].contains(&call.func_name.as_str()) && call.args.iter().all(is_exact)
+    }
+
+    /// Whether `tree` gives a string, if it gives anything.
+    fn is_string(&self, tree: &IdedExpr) -> bool {
+        match &tree.expr {
+            Node::Call(call) if call.func_name == operators::ADD => call.args.iter().any(|side| self.is_string(side)),
+            _ => text_literal(tree).is_some() || matches!(self.spell(tree), Some((Root::Key, _))),
+        }
     }
 
     /// The path that `tree` spells from one of our variables, if it is one.
@@ -174,14 +233,15 @@ impl Walk<'_> {
         Ok(path)
     }
 
-    /// Replaces each leaf that reads our variables with a numbered one, and checks all other names.
+    /// Replaces each part that needs no interpreter with a numbered variable, and checks all other names.
     fn hoist(&mut self, tree: &mut IdedExpr, variables: &mut Vec<Plan>) -> Result<(), String> {
-        if matches!(tree.expr, Node::Literal(_)) {
+        if matches!(tree.expr, Node::Literal(_)) || is_time_type(tree) {
             return Ok(());
         }
-        if let Some(plan) = self.leaf(tree)? {
-            tree.expr = Node::Ident(format!("${}", variables.len()));
-            variables.push(plan);
+        // The interpreter builds a list or a map faster than it would convert ours.
+        if !matches!(tree.expr, Node::List(_) | Node::Map(_)) && self.is_direct(tree) {
+            variables.push(self.plan(tree)?);
+            tree.expr = Node::Ident(format!("${}", variables.len() - 1));
             return Ok(());
         }
         match &mut tree.expr {
@@ -190,17 +250,7 @@ impl Walk<'_> {
                 return Err(format!("`{name}` is not a variable here: {}", suggest(name, valid)));
             }
             Node::Struct(_) => return Err("message literals are not supported".into()),
-            Node::Call(call) => {
-                if let Some(Node::Ident(namespace)) = call.target.as_ref().map(|target| &target.expr)
-                    && ENV.function(&format!("{namespace}.{}", call.func_name)).is_some()
-                {
-                    return call.args.iter_mut().try_for_each(|argument| self.hoist(argument, variables));
-                }
-                let is_named = call.func_name.starts_with(char::is_alphabetic) && !call.func_name.contains('@');
-                if is_named && ENV.function(&call.func_name).is_none() {
-                    return Err(format!("there is no function `{}`", call.func_name));
-                }
-            }
+            Node::Call(call) => self.check_function(call)?,
             Node::Comprehension(each) => {
                 self.hoist(&mut each.iter_range, variables)?;
                 self.hoist(&mut each.accu_init, variables)?;
@@ -217,43 +267,62 @@ impl Walk<'_> {
         }
         children(tree).into_iter().try_for_each(|child| self.hoist(child, variables))
     }
+
+    fn check_function(&self, call: &CallExpr) -> Result<(), String> {
+        let name = call.func_name.as_str();
+        if let Some(Node::Ident(namespace)) = call.target.as_ref().map(|target| &target.expr)
+            && NAMESPACES.contains(&namespace.as_str())
+            && !self.bound.contains(namespace)
+        {
+            return Err(format!("there is no function `{namespace}.{name}`"));
+        }
+        if name.starts_with(char::is_alphabetic) && ENV.function(name).is_none() {
+            return Err(format!("there is no function `{name}`"));
+        }
+        match functions::OWN.iter().find(|own| own.name == name) {
+            Some(own) if direct_function(call).is_none() => Err(format!("{}, all in its brackets", own.usage())),
+            _ => Ok(()),
+        }
+    }
 }
 
-/// Doubles and bytes are left to the interpreter, which knows how they compare and print.
+fn check_depth(tree: &mut IdedExpr) -> Result<(), String> {
+    if deeper_than(tree, MAX_TREE_DEPTH) {
+        return Err(format!("the expression chains or nests more than {MAX_TREE_DEPTH} operations"));
+    }
+    Ok(())
+}
+
+fn direct_function(call: &CallExpr) -> Option<&'static Function> {
+    Function::find(&call.func_name, call.target.is_some(), operands(call).len())
+}
+
+/// The members of a map whose keys are all constant strings.
+fn named_members(map: &MapExpr) -> Option<Vec<(&str, &IdedExpr)>> {
+    let members = map.entries.iter().map(|entry| match &entry.expr {
+        EntryExpr::MapEntry(entry) if !entry.optional => Some((text_literal(&entry.key)?, &entry.value)),
+        _ => None,
+    });
+    members.collect()
+}
+
+/// `google.protobuf.Timestamp` or `google.protobuf.Duration`, which is what `type` gives for a time.
+fn is_time_type(tree: &IdedExpr) -> bool {
+    let Node::Select(name) = &tree.expr else { return false };
+    let Node::Select(package) = &name.operand.expr else { return false };
+    let Node::Ident(first) = &package.operand.expr else { return false };
+    matches!((&**first, &*package.field, &*name.field), ("google", "protobuf", "Timestamp" | "Duration"))
+}
+
 fn constant(tree: &IdedExpr) -> Option<Value<'static>> {
     let Node::Literal(literal) = &tree.expr else { return None };
-    match literal {
-        LiteralValue::Null => Some(NULL),
-        LiteralValue::Boolean(value) => Some(Value::bool(*value.inner())),
-        LiteralValue::Int(value) => Some(Value::Json(value.inner().to_string().into())),
-        LiteralValue::UInt(value) => Some(Value::Json(value.inner().to_string().into())),
-        LiteralValue::String(text) => Some(Value::Text(text.inner().to_owned().into())),
-        LiteralValue::Double(_) | LiteralValue::Bytes(_) => None,
-    }
-}
-
-fn text_literal(tree: &IdedExpr) -> Option<&str> {
-    if let Node::Literal(LiteralValue::String(text)) = &tree.expr { Some(text.inner()) } else { None }
-}
-
-fn deeper_than(tree: &mut IdedExpr, depth: usize) -> bool {
-    depth == 0 || children(tree).into_iter().any(|child| deeper_than(child, depth - 1))
-}
-
-pub(super) fn children(tree: &mut IdedExpr) -> Vec<&mut IdedExpr> {
-    match &mut tree.expr {
-        Node::Call(call) => call.target.as_deref_mut().into_iter().chain(&mut call.args).collect(),
-        Node::Comprehension(each) => {
-            vec![&mut each.iter_range, &mut each.accu_init, &mut each.loop_cond, &mut each.loop_step, &mut each.result]
-        }
-        Node::List(list) => list.elements.iter_mut().collect(),
-        Node::Map(map) => (map.entries.iter_mut())
-            .flat_map(|entry| match &mut entry.expr {
-                EntryExpr::MapEntry(entry) => vec![&mut entry.key, &mut entry.value],
-                EntryExpr::StructField(field) => vec![&mut field.value],
-            })
-            .collect(),
-        Node::Select(select) => vec![&mut select.operand],
-        _ => Vec::new(),
-    }
+    Some(match literal {
+        LiteralValue::Null => NULL,
+        LiteralValue::Boolean(value) => Value::bool(*value.inner()),
+        LiteralValue::Int(value) => Value::Json(value.inner().to_string().into()),
+        LiteralValue::UInt(value) => Value::Json(value.inner().to_string().into()),
+        LiteralValue::Double(value) => Value::Json(serde_json::Number::from_f64(*value.inner())?.to_string().into()),
+        LiteralValue::String(text) => Value::Text(text.inner().to_owned().into()),
+        LiteralValue::Bytes(bytes) => Value::Bytes(bytes.inner().to_vec().into()),
+    })
 }

@@ -1,20 +1,34 @@
 //! CEL expressions.
 //!
-//! An expression becomes a [`Plan`]. The parts that only pick, arrange and compare JSON work on its text, which is
-//! exact and cheap. The rest goes to the CEL interpreter, which sees only the values that it names.
+//! An expression becomes a [`Plan`]. The parts that pick, arrange and compare JSON work on its text, which is exact
+//! and cheap. The rest goes to the CEL interpreter, which sees only the values that it names.
+//!
+//! Evaluation is repeatable: nothing here reads a clock or depends on the order of a hash map.
 
+mod chunks;
 mod compile;
+mod conform;
+mod convert;
+mod explain;
+mod functions;
 #[cfg(test)]
 mod fuzz;
 mod interpret;
+mod library;
+mod macros;
 mod meter;
+mod operators;
 pub mod path;
+mod pattern;
+mod plan;
 #[cfg(test)]
 mod tests;
+mod tree;
+mod vector;
 
 pub use compile::Compiler;
 pub use path::{Path, Root};
-use smallvec::SmallVec;
+use plan::Plan;
 
 use super::record::Record;
 use super::request::Response;
@@ -36,9 +50,11 @@ pub struct Scope<'a> {
     pub item: Option<(usize, &'a Value<'a>)>,
 }
 
+/// Each variant holds the whole message.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum EvalError {
-    #[error("the field `{0}` is missing")]
+    /// A field that the expression reads is absent.
+    #[error("{0}")]
     Missing(String),
     #[error("{0}")]
     Other(String),
@@ -47,69 +63,24 @@ pub enum EvalError {
 #[derive(Debug, Clone)]
 pub struct Expr {
     plan: Plan,
-    /// Every path that it may read.
+    /// Every path that it may read, from left to right. Stored digests depend on this order.
     pub reads: Vec<Path>,
 }
 
 impl Expr {
     #[inline]
     pub fn eval<'a>(&'a self, scope: &Scope<'a>) -> Result<Value<'a>, EvalError> {
+        meter::reset();
         self.plan.eval(scope)
     }
 
     #[inline]
     pub fn test(&self, scope: &Scope<'_>) -> Result<bool, EvalError> {
+        meter::reset();
         self.plan.test(scope)
     }
 
     pub fn as_path(&self) -> Option<&Path> {
         if let Plan::Path(path) = &self.plan { Some(path) } else { None }
-    }
-}
-
-#[derive(Debug, Clone)]
-enum Plan {
-    Constant(Value<'static>),
-    Path(Path),
-    Has(Path),
-    Equal {
-        sides: Box<[Plan; 2]>,
-        expected: bool,
-    },
-    If(Box<[Plan; 3]>),
-    List(Vec<Plan>),
-    Object(Vec<(String, Plan)>),
-    /// A CEL tree whose variables `$0`, `$1`, ... are these plans.
-    Interpreted(Box<cel::IdedExpr>, Vec<Plan>),
-}
-
-impl Plan {
-    fn eval<'a>(&'a self, scope: &Scope<'a>) -> Result<Value<'a>, EvalError> {
-        match self {
-            Self::Constant(value) => Ok(value.borrowed()),
-            Self::Path(path) => path.get(scope),
-            Self::Has(_) | Self::Equal { .. } => self.test(scope).map(Value::bool),
-            Self::If(parts) => parts[if parts[0].test(scope)? { 1 } else { 2 }].eval(scope),
-            Self::List(elements) => {
-                let values = elements.iter().map(|element| element.eval(scope));
-                Ok(Value::packed_list(&values.collect::<Result<SmallVec<[_; 8]>, _>>()?))
-            }
-            Self::Object(members) => {
-                let values = members.iter().map(|(name, value)| Ok((name, value.eval(scope)?)));
-                Ok(Value::object(&values.collect::<Result<SmallVec<[_; 8]>, _>>()?))
-            }
-            Self::Interpreted(tree, variables) => interpret::eval(tree, variables, scope),
-        }
-    }
-
-    fn test(&self, scope: &Scope<'_>) -> Result<bool, EvalError> {
-        match self {
-            Self::Has(path) => Ok(path.find(scope).is_some()),
-            Self::Equal { sides, expected } => Ok(sides[0].eval(scope)?.equals(&sides[1].eval(scope)?) == *expected),
-            _ => match self.eval(scope)? {
-                Value::Json(json) if json == "true" || json == "false" => Ok(json == "true"),
-                other => Err(EvalError::Other(format!("expected true or false, and got {}", other.kind()))),
-            },
-        }
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use chrono::{DateTime, SecondsFormat};
 
-use super::{EvalError, Scope};
+use super::{EvalError, Scope, explain};
 use crate::rules::json;
 use crate::rules::message::Message;
 use crate::rules::record::Record;
@@ -39,11 +39,32 @@ pub enum Segment {
 }
 
 impl Segment {
-    fn of<'a>(&self, value: &Value<'a>) -> Option<Value<'a>> {
-        match self {
-            Self::Field(name) => value.member(name),
-            Self::Index(index) => value.element(*index),
+    /// The part of `value` that `segments` lead to.
+    pub(super) fn follow<'a>(value: &Value<'a>, segments: &[Self]) -> Option<Value<'a>> {
+        let Some((first, rest)) = segments.split_first() else { return Some(value.clone()) };
+        match (value, first) {
+            (Value::Json(_), _) => value.within_json(|json| {
+                segments.iter().try_fold(json, |json, segment| match segment {
+                    Self::Field(name) => json::member(json, name),
+                    Self::Index(index) => json::element(json, *index),
+                })
+            }),
+            (_, Self::Field(name)) => Self::follow(&value.member(name)?, rest),
+            (_, Self::Index(index)) => Self::follow(&value.element(*index)?, rest),
         }
+    }
+
+    /// `base` and then `segments`, as an expression would spell them.
+    pub(super) fn spell(base: &str, segments: &[Self]) -> String {
+        let is_simple = |name: &str| {
+            name.starts_with(|c: char| !c.is_ascii_digit())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        };
+        segments.iter().fold(base.into(), |text, segment| match segment {
+            Self::Field(name) if is_simple(name) => text + "." + name,
+            Self::Field(name) => format!("{text}['{}']", name.escape_debug()),
+            Self::Index(index) => format!("{text}[{index}]"),
+        })
     }
 }
 
@@ -65,7 +86,14 @@ impl Path {
 
     #[inline]
     pub fn get<'a>(&self, scope: &Scope<'a>) -> Result<Value<'a>, EvalError> {
-        self.find(scope).ok_or_else(|| EvalError::Missing(self.to_string()))
+        self.find(scope).ok_or_else(|| self.missing(scope))
+    }
+
+    #[cold]
+    fn missing(&self, scope: &Scope<'_>) -> EvalError {
+        let (start, rest) = self.segments.split_at(usize::from(self.slot.is_some()));
+        let value = self.slot.map_or_else(|| self.whole(scope), |slot| self.part(slot, scope));
+        explain::missing(&Segment::spell(self.root.name(), start), value, rest)
     }
 
     pub fn find<'a>(&self, scope: &Scope<'a>) -> Option<Value<'a>> {
@@ -73,7 +101,7 @@ impl Path {
             Some(slot) => (self.part(slot, scope)?, &self.segments[1..]),
             None => (self.whole(scope)?, &self.segments[..]),
         };
-        rest.iter().try_fold(start, |value, segment| segment.of(&value))
+        if rest.is_empty() { Some(start) } else { Segment::follow(&start, rest) }
     }
 
     fn part<'a>(&self, slot: usize, scope: &Scope<'a>) -> Option<Value<'a>> {
@@ -141,10 +169,6 @@ pub fn message_key(message: &Message) -> Value<'_> {
 
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.root.name())?;
-        self.segments.iter().try_for_each(|segment| match segment {
-            Segment::Field(name) => write!(f, ".{name}"),
-            Segment::Index(index) => write!(f, "[{index}]"),
-        })
+        f.write_str(&Segment::spell(self.root.name(), &self.segments))
     }
 }

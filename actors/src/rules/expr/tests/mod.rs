@@ -1,3 +1,5 @@
+mod library;
+
 use super::*;
 use crate::rules::message::Message;
 
@@ -82,6 +84,77 @@ fn errors_name_the_cause() {
     ] {
         let error = eval(source, r#"{"value": 3}"#).unwrap_err();
         assert!(error.contains(expected), "{source}: {error}");
+    }
+}
+
+#[test]
+fn errors_name_the_field_its_type_and_the_way_out() {
+    let record = r#"{"price": null, "attrs": "{\"colour\": 1}", "count": "7", "n": 1, "list": [1], "a-b": {}}"#;
+    for (source, expected) in [
+        ("record.price > 1.0", "`record.price` is null; guard it with `record.price != null`"),
+        ("record.price * 2.0", "`*` does not take null and double: `record.price` is null; guard it"),
+        ("record.price.trim()", "`trim` does not take null: `record.price` is null"),
+        ("record.price.map(x, x)", "a loop does not take null: `record.price` is null"),
+        ("record.price.cents", "`record.price.cents` is missing: `record.price` is null"),
+        ("record.attrs.colour", "is a string; if it holds JSON, write `json.decode(record.attrs).colour`"),
+        ("record.attrs.all(k, true)", "`record.attrs` is a string; to read the JSON in it, write `json.decode("),
+        ("message.key.id", "`message.key` is a string; if it holds JSON, write `json.decode(message.key).id`"),
+        ("record.count > 5", "`record.count` is a string; for the number in it, write `double(record.count)`"),
+        ("'id:' + record.n", "`record.n` is a number; for its text, write `string(record.n)`"),
+        ("record.list[1]", "`record.list` is too short"),
+        ("record['a-b'][key]", "the field `record['a-b'].red` is missing"),
+        ("json.decode(record.attrs).color", "the field `json.decode(record.attrs).color` is missing"),
+        ("json.decode(key)", "`json.decode(key)`: the text is not valid JSON, at byte 0"),
+        ("float32le(record.price)", "`float32le` takes a list of numbers: `record.price` is null"),
+        ("chunks(key, 5, 5)", "the overlap from 0 to below the size"),
+        ("key.chunks(5)", "`chunks` takes a string, a size"),
+        ("json.parse(key)", "there is no function `json.parse`"),
+        ("[{1: 0, '1': 0}].map(m, m)", "two keys of a map are both `1`"),
+    ] {
+        let error = eval(source, record).unwrap_err();
+        assert!(error.contains(expected), "{source}: {error}");
+    }
+}
+
+#[test]
+fn stored_digests_see_each_path_once_and_in_order() {
+    let source = "record.a > 1 && record.b[record.c].trim() == json.decode(record.d).e ? has(record.f.g) : record.a";
+    let reads = Compiler::default().compile(source, &[Root::Record]).unwrap().reads;
+    let reads: Vec<_> = reads.iter().map(Path::to_string).collect();
+    assert_eq!(reads, ["record.a", "record.b", "record.c", "record.d", "record.f.g", "record.a"]);
+}
+
+#[test]
+fn common_forms_need_no_interpreter() {
+    for source in [
+        "{'text': item, 'vector': float32le(response.body.data[0].embedding)}",
+        "record.a > 1.5 && !(record.b in ['x', 'y']) || size(record.c) == 0",
+        "record.a + ' ' + record.b",
+        "chunks(record.title + '\\n' + record.body, 1000, 100)",
+        "json.decode(response.body.choices[0].message.content).label",
+        "record.a.matches('^a') && record.list[index].startsWith(key)",
+    ] {
+        let roots = [Root::Record, Root::Key, Root::Response, Root::Item, Root::Index];
+        let expr = Compiler::default().compile(source, &roots).unwrap();
+        assert!(!format!("{expr:?}").contains("Interpreted"), "{source}");
+    }
+}
+
+#[test]
+fn one_step_cannot_outgrow_the_budget() {
+    let record = format!(r#"{{"s": "{}"}}"#, "a".repeat(200_000));
+    for source in [
+        "record.s.replace('a', record.s)".into(),
+        "record.s.split('').join(record.s)".into(),
+        "regex.replace(record.s, 'a', record.s)".into(),
+        "chunks(record.s, 100000, 99000).size() + chunks(record.s, 100000, 99999).size()".into(),
+        "lists.range(100).map(n, size(lists.range(1000000)))".into(),
+        format!("size([{}])", "record.s,".repeat(400)),
+        format!("{}'\"'{}", "json.encode(".repeat(30), ")".repeat(30)),
+        format!("cel.bind(s, record.s, {}s{})", "cel.bind(s, s + s, ".repeat(20), ")".repeat(20)),
+    ] {
+        let source: String = source;
+        assert!(eval(&source, &record).is_err_and(|error| error.contains("too much data")), "{source:.60}");
     }
 }
 
