@@ -2,6 +2,7 @@
 
 #[cfg(feature = "google")]
 mod cloud;
+mod exchange;
 #[cfg(feature = "registry")]
 mod formats;
 mod guarantees;

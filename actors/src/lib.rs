@@ -18,6 +18,7 @@ pub mod pipeline;
 pub mod port;
 pub mod rules;
 mod ruleset;
+pub mod secret;
 pub mod settings;
 #[cfg(test)]
 mod testing;

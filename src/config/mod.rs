@@ -13,7 +13,8 @@ use std::path::Path;
 use serde_json::Value;
 use sluicebox_actors::pipeline;
 use sluicebox_actors::rules::spec::{Invalid, RulesSpec};
-use sluicebox_actors::settings::Settings;
+use sluicebox_actors::secret::Redactor;
+use sluicebox_actors::settings::{Endpoint, Settings};
 
 pub use self::document::ConfigError;
 use self::document::{Lines, parse_toml, read_file, typed, within};
@@ -65,6 +66,17 @@ impl Config {
     /// Points into the file for a mistake that showed only later.
     pub fn locate(&self, invalid: Invalid) -> ConfigError {
         self.lines.locate(&self.substitutions.redact(invalid))
+    }
+
+    /// Knows what references put into the endpoints and Redis, for text that may quote a successful reply or a server.
+    pub fn redactor(&self) -> Redactor {
+        let (mut redactor, mut endpoints) = (Redactor::default(), self.sections.endpoints.clone());
+        let redis = self.sections.redis.iter().map(|redis| &redis.url);
+        for secret in endpoints.values_mut().flat_map(Endpoint::secrets_mut).map(|secret| &*secret).chain(redis) {
+            redactor.add_references(secret);
+            redactor.add_references(&secret.current());
+        }
+        redactor
     }
 
     pub fn settings(&self) -> Settings {

@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use sluicebox_actors::rules::spec::{Invalid, suggest};
+use sluicebox_actors::secret::Secret;
 
 type Table = Map<String, Value>;
 
@@ -11,7 +13,10 @@ const GOOGLE_TYPES: [&str; 2] = ["pubsub", "bigquery"];
 
 pub fn normalize(root: &mut Value, directory: &Path) -> Result<(), Invalid> {
     let endpoints = root.get_mut("endpoints").and_then(Value::as_object_mut);
-    endpoints.into_iter().flat_map(Table::values_mut).for_each(|endpoint| anchor_certificates(endpoint, directory));
+    for endpoint in endpoints.into_iter().flat_map(Table::values_mut) {
+        anchor_certificates(endpoint, directory);
+        to_lowercase(endpoint.pointer_mut("/oauth2/client_auth"));
+    }
     for section in ["/redis", "/source/schema_registry"] {
         root.pointer_mut(section).into_iter().for_each(|section| anchor_certificates(section, directory));
     }
@@ -39,7 +44,10 @@ pub fn drop_servers(root: &mut Value) {
         *source = json!({"type": "file", "path": "-", "key": source["key"], "envelope": source["envelope"]});
     }
     let endpoints = root.get_mut("endpoints").and_then(Value::as_object_mut);
-    endpoints.into_iter().flat_map(Table::values_mut).for_each(|it| *it = json!({"url": "http://stand-in.invalid"}));
+    endpoints
+        .into_iter()
+        .flat_map(Table::values_mut)
+        .for_each(|it| *it = json!({"url": "http://stand-in.invalid", "proxy": false}));
 }
 
 /// Turns `{type = "kafka", ...}` into `{kafka = {...}}`, with the defaults that it takes from the source.
@@ -58,10 +66,9 @@ fn retag(section: &mut Value, path: &[&str], types: &[&str], source: &Value, dir
     }
 
     for name in ["scale", "format", "envelope"] {
-        if let Some(Value::String(word)) = table.get_mut(name) {
-            *word = word.to_lowercase();
-        }
+        to_lowercase(table.get_mut(name));
     }
+    to_lowercase(table.get_mut("oauth2").and_then(|oauth2| oauth2.get_mut("client_auth")));
     if let Some(Value::Object(properties)) = table.get_mut("properties") {
         *properties = flatten(std::mem::take(properties), "");
         let files = properties.iter_mut().filter(|(name, path)| name.ends_with(".location") && *path != "probe");
@@ -74,6 +81,12 @@ fn retag(section: &mut Value, path: &[&str], types: &[&str], source: &Value, dir
     Ok(())
 }
 
+fn to_lowercase(setting: Option<&mut Value>) {
+    if let Some(Value::String(word)) = setting {
+        *word = word.to_lowercase();
+    }
+}
+
 fn inherit(table: &mut Table, source: &Table) {
     for name in ["brokers", "project", "endpoint"] {
         if let Some(value) = source.get(name) {
@@ -81,8 +94,14 @@ fn inherit(table: &mut Table, source: &Table) {
         }
     }
     // The source's credentials must not be offered to another cluster.
+    let brokers = |table: &Table| Secret::deserialize(table.get("brokers")?).ok().map(|it| it.expose().to_owned());
+    if brokers(table) != brokers(source) {
+        return;
+    }
+    if let Some(oauth2) = source.get("oauth2") {
+        table.entry("oauth2").or_insert_with(|| oauth2.clone());
+    }
     if let Some(Value::Object(inherited)) = source.get("properties")
-        && table.get("brokers") == source.get("brokers")
         && let Value::Object(own) = table.entry("properties").or_insert(json!({}))
     {
         *own = inherited.clone().into_iter().chain(std::mem::take(own)).collect();

@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use sluicebox_actors::port::OffsetSpec;
 use sluicebox_actors::rules::spec::RulesSpec;
-use sluicebox_actors::settings::{Endpoint, Limits, Secret};
+use sluicebox_actors::settings::{Endpoint, Limits, OAuth2, Secret};
 
 use crate::connector::format::{Envelope, Format, FormatSettings, RegistrySettings};
 #[cfg(feature = "google")]
@@ -53,12 +53,14 @@ pub struct Sections {
 pub enum SourceSection {
     Kafka {
         /// `host:port`, separated by commas.
-        brokers: String,
+        brokers: Secret,
         topic: String,
         /// librdkafka settings, such as `security.protocol`. Those that would break a guarantee are refused.
         #[serde(default)]
         #[schemars(with = "Properties")]
         properties: BTreeMap<String, Secret>,
+        /// Logs in with SASL OAUTHBEARER, with tokens from this server.
+        oauth2: Option<OAuth2>,
         /// An expression. Default: the message's own key.
         key: Option<String>,
         /// Where a new pipeline begins: `earliest` (the default), `latest` or an RFC 3339 time.
@@ -99,6 +101,7 @@ pub enum SourceSection {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "lowercase")]
 #[schemars(tag = "type")]
+#[allow(clippy::large_enum_variant, reason = "there are a few in a process")]
 pub enum ControlSection {
     Kafka(TopicSection),
     #[cfg(feature = "google")]
@@ -108,6 +111,7 @@ pub enum ControlSection {
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "lowercase")]
 #[schemars(tag = "type")]
+#[allow(clippy::large_enum_variant, reason = "there are a few in a process")]
 pub enum SinkSection {
     /// One JSON object a line.
     Stdout {},
@@ -124,11 +128,13 @@ pub struct TopicSection {
     pub topic: String,
     /// Default: the source's.
     #[serde(default)]
-    pub brokers: String,
+    pub brokers: Secret,
     /// On the source's brokers, these are added to the source's own.
     #[serde(default)]
     #[schemars(with = "Properties")]
     pub properties: BTreeMap<String, Secret>,
+    /// Logs in with SASL OAUTHBEARER. Default: on the source's brokers, the source's.
+    pub oauth2: Option<OAuth2>,
 }
 
 /// A subscription other than the source's.
@@ -234,8 +240,8 @@ impl SourceSection {
     }
 
     pub fn topic(&self) -> Option<TopicSection> {
-        let Self::Kafka { brokers, topic, properties, .. } = self.clone() else { return None };
-        Some(TopicSection { topic, brokers, properties })
+        let Self::Kafka { brokers, topic, properties, oauth2, .. } = self.clone() else { return None };
+        Some(TopicSection { topic, brokers, properties, oauth2 })
     }
 
     #[cfg(feature = "google")]
@@ -247,7 +253,7 @@ impl SourceSection {
 
 impl TopicSection {
     pub fn connection(&self) -> Connection {
-        Connection { brokers: self.brokers.clone(), properties: self.properties.clone() }
+        Connection::new(self.brokers.clone(), self.properties.clone(), self.oauth2.clone())
     }
 }
 

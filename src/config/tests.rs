@@ -83,6 +83,36 @@ fn wrong_values_say_what_is_expected() {
 }
 
 #[test]
+fn a_character_that_only_looks_right_is_named() {
+    refused("name = \"colors\"", "name\u{a0}= 'colors'", "column 5 holds a no-break space (U+00A0)");
+    refused("name = \"colors\"", "name = 'colors'\u{a0}", "no-break space");
+    refused("name = \"colors\"", "\u{2003}name = 'colors'", "an unusual space");
+    refused("name = \"colors\"", "name = \u{201c}colors\u{201d}", "a curly quote");
+}
+
+#[test]
+fn every_secret_setting_takes_a_reference_and_remembers_it() {
+    let oauth2 = "oauth2 = { token_url = 'http://${A}', client_id = '${A}', client_secret = '${A}', \
+                  scopes = ['${A}'], parameters.a = '${A}' }";
+    let text = format!(
+        "name = 'job'\nadmin.token = '${{A}}'\n\
+         redis = {{ url = 'redis://${{A}}', sentinel = {{ master = '${{A}}', password = '${{A}}' }} }}\n\
+         [source]\ntype = 'kafka'\nbrokers = '${{A}}'\ntopic = '${{A}}'\nproperties.client.id = '${{A}}'\n{oauth2}\n\
+         [[sinks]]\ntype = 'kafka'\ntopic = 'out'\nbrokers = 'value'\n\
+         [endpoints.api]\nurl = 'http://${{A}}'\nproxy = '${{A}}:1'\nheaders.a = '${{A}}'\n{oauth2}"
+    );
+    let mut sections = Config::parse(Path::new("job.toml"), &text, &|_| Some("value".into())).unwrap().sections;
+    let mut secrets: Vec<_> = sections.endpoints.get_mut("api").unwrap().secrets_mut().map(|it| it.clone()).collect();
+    let SinkSection::Kafka(sink) = sections.sinks.remove(0) else { panic!() };
+    secrets.extend([sink.properties["client.id"].clone(), sink.oauth2.unwrap().client_secret]);
+    secrets.extend([sections.source.topic().unwrap().brokers, sections.redis.unwrap().url]);
+    assert_eq!(secrets.len(), 12);
+    assert!(secrets.iter().all(|secret| secret.expose().contains("value") && secret.as_written().contains("${A}")));
+    refused("[endpoints.math]", "[endpoints.math]\nheaders.a = ['hunter2']", "expected text in quotes");
+    refused("[endpoints.math]", "[endpoints.math]\nproxy = true", "or false");
+}
+
+#[test]
 fn the_admin_api_is_never_open_to_others() {
     refused("127.0.0.1:7171", "0.0.0.0:7171", "set `token`");
     refused("[admin]", "[admin]\ntoken = '${EMPTY}'", "not empty");
@@ -99,8 +129,14 @@ fn references_are_replaced_once_and_stay_text() {
     let sections = parse(&text).unwrap().sections;
     let oauth2 = sections.endpoints["math"].oauth2.as_ref().unwrap();
     assert_eq!(oauth2.token_url.expose(), "http://localhost/a/b");
-    assert_eq!((oauth2.client_id.as_str(), oauth2.client_secret.expose()), ("${SECRET} ${KEPT} $5", SECRET));
+    assert_eq!((oauth2.client_id.expose(), oauth2.client_secret.expose()), ("${SECRET} ${KEPT} $5", SECRET));
     assert_eq!((sections.name.as_str(), sections.rules.writes[0].key.as_str()), ("colors", "${SECRET}:{{key}}"));
+}
+
+#[test]
+fn the_redactor_knows_the_endpoints_secrets() {
+    let config = parse(&edited("http://localhost:5000", "http://localhost:5000/${SECRET}")).unwrap();
+    assert_eq!(config.redactor().redact("GET /hunter2%22 at localhost"), "GET /${SECRET} at localhost");
 }
 
 #[test]
@@ -114,6 +150,9 @@ fn errors_echo_no_secret() {
     refused("[endpoints.math]", "[endpoints.math]\nrate_limit = ['${SECRET}']", "`${SECRET}` is not a rate");
     refused("[source]", "[source]\nscale = '${SECRET}'", "unknown value `${SECRET}`");
     refused("http://localhost:5000", "ftp://me:hunter2@host", "endpoints.math.url");
+    // A certificate or key itself, in place of its file's path.
+    let pem = parse(&edited("http://localhost:5000\"", "https://localhost\"\nca = '${SECRET}'")).err().unwrap().0;
+    assert!(pem.contains("cannot read etc/${SECRET}") && !pem.contains("hunter2"), "{pem}");
 }
 
 #[test]
@@ -137,7 +176,7 @@ fn the_sources_credentials_go_only_to_its_own_brokers() {
     let text = edited("type = \"stdout\"", sinks).replace("[source]", "[source]\nproperties.sasl.password = 'p'");
     let sections = parse(&text).unwrap().sections;
     let [SinkSection::Kafka(same), SinkSection::Kafka(other)] = &sections.sinks[..] else { panic!() };
-    assert_eq!(same.brokers, "localhost:9092");
+    assert_eq!(same.brokers.expose(), "localhost:9092");
     assert_eq!(same.properties, [("sasl.password".into(), "p".into()), ("linger.ms".into(), "5".into())].into());
     assert!(other.properties.is_empty());
 }

@@ -63,7 +63,10 @@ fn validate_kafka(section: &TopicSection) -> Result<(), Invalid> {
 }
 
 fn validate_other_topic(section: &TopicSection, source: &SourceSection) -> Result<(), Invalid> {
-    if source.topic().is_some_and(|source| (&source.brokers, &source.topic) == (&section.brokers, &section.topic)) {
+    if source
+        .topic()
+        .is_some_and(|source| source.brokers.expose() == section.brokers.expose() && source.topic == section.topic)
+    {
         return Err(Invalid::new(&["topic"], "this is the source's own topic"));
     }
     validate_kafka(section)

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, join_all};
-use sluicebox_actors::enrich::http::factory;
+use sluicebox_actors::enrich::http::Remote;
 use sluicebox_actors::pipeline;
 use sluicebox_actors::port::{HttpRequest, PortResult, Unavailable};
 use sluicebox_actors::rules::request::Request;
@@ -64,8 +64,8 @@ pub async fn tables(config: &Config) -> PortResult<()> {
 
 async fn source(section: &SourceSection) -> Finding {
     match section.clone() {
-        SourceSection::Kafka { brokers, topic: name, properties, .. } => {
-            topic(&TopicSection { topic: name, brokers, properties }).await
+        SourceSection::Kafka { brokers, topic: name, properties, oauth2, .. } => {
+            topic(&TopicSection { topic: name, brokers, properties, oauth2 }).await
         }
         #[cfg(feature = "google")]
         SourceSection::PubSub { project, subscription: name, endpoint, .. } => {
@@ -113,17 +113,28 @@ async fn redis(config: &Config, section: &RedisSettings) -> Finding {
     Ok(format!("the {} runs scripts and will not evict state", if facts.cluster { "Cluster" } else { "server" }))
 }
 
-/// A real call may cost money or do something, so this asks only for the headers of the endpoint's own URL.
+/// A real call may cost money or do something, so this asks only for the headers of the endpoint's own URL. It gets
+/// a token and passes the proxy as a call would.
 async fn endpoint(config: &Config, name: &str) -> Finding {
-    let api = factory(&config.sections.endpoints).map_err(|invalid| Unavailable(config.locate(invalid).0))?(name);
+    let settings = &config.sections.endpoints[name];
+    let remote =
+        Remote::new(&["endpoints", name], settings).map_err(|invalid| Unavailable(config.locate(invalid).0))?;
     let request = Request::new("HEAD", "", None);
-    let response = api.send(HttpRequest { request: &request, accept: &[], idempotency_key: None }).await;
-    match response.map_err(|error| Unavailable(error.to_string()))?.status {
-        401 => Err(Unavailable("it answers 401; check `headers` or `oauth2`".into())),
-        status @ 502..=504 => Err(Unavailable(format!("it answers {status}; check that the API is up"))),
-        status @ (301..=303 | 307 | 308) => {
-            Ok(format!("it answers HEAD with {status}; calls follow no redirect, so check `url`"))
+    let response = remote.client().send(HttpRequest { request: &request, accept: &[], idempotency_key: None }).await;
+    let status = response.map_err(|error| Unavailable(error.to_string()))?.status;
+    let token = if settings.oauth2.is_some() { "a token was issued, and " } else { "" };
+    let through = remote.proxy().map(|proxy| format!(" through the proxy {proxy}")).unwrap_or_default();
+    let answer = format!("{token}it answers HEAD with {status}{through}");
+    // Over plain HTTP, a proxy's own refusals look like the API's answers.
+    let may_be_the_proxys = !through.is_empty() && settings.url.expose().starts_with("http:");
+    match status {
+        401 if may_be_the_proxys => {
+            Err(Unavailable(format!("{answer}; check the proxy's user and password, and `headers` or `oauth2`")))
         }
-        status => Ok(format!("it answers HEAD with {status}; only a real call can prove a path or a permission")),
+        401 => Err(Unavailable(format!("{answer}; check `headers` or `oauth2`"))),
+        502..=504 => Err(Unavailable(format!("{answer}; check that the API is up"))),
+        500 if may_be_the_proxys => Err(Unavailable(format!("{answer}; check that the proxy can reach the API"))),
+        301..=303 | 307 | 308 => Ok(format!("{answer}; calls follow no redirect, so check `url`")),
+        _ => Ok(format!("{answer}; only a real call can prove a path or a permission")),
     }
 }

@@ -32,10 +32,10 @@ pub fn ports(config: &Config, store: Arc<dyn Store>, blockers: &Blockers) -> Res
 pub fn source(sections: &Sections, scale: Scale, blockers: &Blockers) -> Result<Arc<dyn Source>, Invalid> {
     let decoder = decoder(&sections.source.format(), blockers)?;
     let source: Arc<dyn Source> = match sections.source.clone() {
-        SourceSection::Kafka { brokers, topic, properties, key, start, .. } => {
+        SourceSection::Kafka { brokers, topic, properties, oauth2, key, start, .. } => {
             let options = SourceOptions {
                 name: sections.name.clone(),
-                connection: Connection { brokers, properties },
+                connection: Connection::new(brokers, properties, oauth2),
                 topic,
                 scale,
                 start: start.0,

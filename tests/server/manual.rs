@@ -107,7 +107,7 @@ fn the_schema_shows_the_file_as_it_is_written_and_every_setting_is_documented() 
     schema["$defs"].as_object_mut().unwrap().retain(|name, _| !["Rules", "Call", "Batch", "Write"].contains(&&**name));
     let mut names = Vec::new();
     collect_settings(&schema, &mut names);
-    let manual = read("docs/configuration.md") + &read("docs/formats.md");
+    let manual = read("docs/configuration.md") + &read("docs/endpoints.md") + &read("docs/formats.md");
     names.retain(|name| {
         ![format!("`{name}`"), format!("[{name}"), format!("{name} =")].iter().any(|it| manual.contains(it))
     });

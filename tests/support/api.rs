@@ -24,6 +24,8 @@ pub struct Call {
     pub headers: BTreeMap<String, String>,
     /// Null unless it is JSON.
     pub body: Value,
+    /// The body as it came.
+    pub text: String,
 }
 
 #[derive(Debug, Clone)]
@@ -143,6 +145,7 @@ async fn respond(request: HttpRequest, body: web::Bytes, state: web::Data<Mutex<
         query: url::form_urlencoded::parse(request.query_string().as_bytes()).into_owned().collect(),
         headers: headers.map(|(name, value)| (name.to_string(), value.to_str().unwrap().into())).collect(),
         body: serde_json::from_slice(&body).unwrap_or_default(),
+        text: String::from_utf8_lossy(&body).into(),
     };
     state.lock().calls.push(call.clone());
     let is_held = || (state.lock().hold)(&call);

@@ -18,7 +18,7 @@ impl Certificates {
         for more in [
             "-subj /CN=ca -keyout ca.key -out ca.pem",
             "-subj /CN=host -keyout host.key -out host.pem -CA ca.pem -CAkey ca.key \
-             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+             -addext subjectAltName=IP:127.0.0.1,IP:::ffff:127.0.0.1,DNS:api.test -addext basicConstraints=CA:FALSE",
         ] {
             let arguments = format!("req -x509 -days 2 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 {more}");
             let output = Command::new("openssl").args(arguments.split(' ')).current_dir(&directory).output();

@@ -12,6 +12,7 @@ pub mod http;
 pub mod proxy;
 pub mod redis;
 pub mod sluicebox;
+pub mod tinyproxy;
 pub mod topic;
 
 use std::fmt::Debug;

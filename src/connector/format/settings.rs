@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use sluicebox_actors::endpoint::ProxySetting;
 use sluicebox_actors::port::PortResult;
 use sluicebox_actors::rules::spec::Invalid;
 use sluicebox_actors::settings::Secret;
@@ -40,6 +41,10 @@ pub struct RegistrySettings {
     /// Sent with every request.
     #[serde(default)]
     pub headers: BTreeMap<String, Secret>,
+    /// `http://[USER:PASSWORD@]HOST:PORT`, or `false` for none. Default: as `HTTPS_PROXY`, `HTTP_PROXY` and
+    /// `NO_PROXY` say.
+    #[serde(default)]
+    pub proxy: ProxySetting,
     /// Never look for a schema id in a message's key. For binary keys, which can look as if they had one.
     #[serde(default)]
     pub plain_keys: bool,

@@ -8,13 +8,12 @@ use rdkafka::consumer::BaseConsumer;
 use rdkafka::error::KafkaError;
 use rdkafka::producer::BaseProducer;
 use rdkafka::types::RDKafkaConfRes;
-use schemars::JsonSchema;
-use serde::Deserialize;
 use sluicebox_actors::rules::spec::Invalid;
-use sluicebox_actors::settings::Secret;
+use sluicebox_actors::settings::{OAuth2, Secret};
 
 use super::context::Context;
 use super::ffi;
+use super::login::Tokens;
 
 /// Properties that are not the user's to set, under every name that librdkafka knows them by.
 const RESERVED: &[(&[&str], &str)] = &[
@@ -54,14 +53,14 @@ const RESERVED: &[(&[&str], &str)] = &[
 pub(super) const BATCH_BYTES: usize = 256 << 10;
 
 /// A Kafka cluster.
-#[derive(Debug, Clone, Default, PartialEq, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone)]
 pub struct Connection {
     /// `host:port`, separated by commas.
-    pub brokers: String,
+    pub(super) brokers: Secret,
     /// librdkafka settings, such as `security.protocol`. Those that would break a guarantee are refused.
-    #[serde(default)]
-    pub properties: BTreeMap<String, Secret>,
+    pub(super) properties: BTreeMap<String, Secret>,
+    pub(super) oauth2: Option<OAuth2>,
+    pub(super) tokens: Tokens,
 }
 
 #[derive(Clone, Copy)]
@@ -77,20 +76,27 @@ pub(super) enum Role<'a> {
 }
 
 impl Connection {
+    pub fn new(brokers: Secret, properties: BTreeMap<String, Secret>, oauth2: Option<OAuth2>) -> Self {
+        Self { brokers, properties, oauth2, tokens: Tokens::default() }
+    }
+
     pub fn at(brokers: &str) -> Self {
-        Self { brokers: brokers.into(), properties: BTreeMap::new() }
+        Self::new(brokers.into(), BTreeMap::new(), None)
     }
 
     pub fn validate(&self) -> Result<(), Invalid> {
-        if self.brokers.split(',').all(|broker| broker.trim().is_empty()) || self.brokers.contains('\0') {
+        let brokers = self.brokers.expose();
+        if brokers.split(',').all(|broker| broker.trim().is_empty()) || brokers.contains('\0') {
             return Err(Invalid::new(&["brokers"], "name at least one broker, as `host:port`"));
         }
+        self.validate_login()?;
         for (name, value) in &self.properties {
             check_property(name, value.expose()).map_err(|message| Invalid::new(&["properties", name], message))?;
         }
         // With no broker to call, a new client checks how the properties fit together and loads the files they name.
-        let offline = Self { brokers: String::new(), ..self.clone() };
-        let context = || Context::new(self);
+        let offline = Self { brokers: Secret::default(), ..self.clone() };
+        // A consumer polls as it closes, which must fetch no token.
+        let context = || Context::new(&Self { oauth2: None, ..self.clone() });
         let consumer = |role| offline.config(role).create_with_context::<_, BaseConsumer<_>>(context()).map(drop);
         consumer(Role::Reader { fetch_bytes: 1 << 20 })
             .and_then(|()| consumer(Role::Member("check")))
@@ -98,7 +104,7 @@ impl Connection {
             .map_err(|error| Invalid::new(&["properties"], context().redact(&error.to_string())))
     }
 
-    fn property(&self, name: &str) -> Option<&str> {
+    pub(super) fn property(&self, name: &str) -> Option<&str> {
         self.properties.get(name).map(Secret::expose)
     }
 
@@ -121,7 +127,7 @@ impl Connection {
             }
         };
         set(&[
-            ("bootstrap.servers", &self.brokers),
+            ("bootstrap.servers", self.brokers.expose()),
             ("client.id", "sluicebox"),
             ("allow.auto.create.topics", "false"),
             ("socket.nagle.disable", "true"),
@@ -132,6 +138,9 @@ impl Connection {
         if self.property("ssl.ca.pem").is_none() && std::env::var_os("SSL_CERT_FILE").is_none() {
             // The built-in OpenSSL would look for the system's certificates where it was compiled.
             set(&[("ssl.ca.location", "probe")]);
+        }
+        if self.oauth2.is_some() {
+            set(&[("security.protocol", "SASL_SSL"), ("sasl.mechanism", "OAUTHBEARER")]);
         }
         if !matches!(role, Role::Producer) {
             set(&[
@@ -185,7 +194,7 @@ impl Connection {
         for (name, value) in &self.properties {
             if matches!(role, Role::Member(_)) || !name.starts_with("group.") {
                 // Under two names, one setting would take either value, by chance.
-                config.set(if name == "queue.buffering.max.ms" { "linger.ms" } else { name }, value.expose());
+                config.set(if name == "queue.buffering.max.ms" { "linger.ms" } else { name }, value.current().expose());
             }
         }
         if let Role::Reader { .. } = role {
@@ -229,7 +238,7 @@ mod tests {
 
     fn validate(properties: &[(&str, &str)]) -> Result<(), String> {
         let properties = properties.iter().map(|&(name, value)| (name.into(), value.into())).collect();
-        Connection { brokers: "127.0.0.1:1".into(), properties }.validate().map_err(|invalid| invalid.to_string())
+        Connection::new("127.0.0.1:1".into(), properties, None).validate().map_err(|invalid| invalid.to_string())
     }
 
     #[test]
@@ -250,8 +259,15 @@ mod tests {
     #[test]
     fn a_property_replaces_our_default_under_its_other_name_too() {
         let properties = [("queue.buffering.max.ms".into(), "50".into())].into();
-        let config = Connection { brokers: String::new(), properties }.config(Role::Producer);
+        let config = Connection::new("".into(), properties, None).config(Role::Producer);
         assert_eq!((config.get("linger.ms"), config.get("queue.buffering.max.ms")), (Some("50"), None));
+    }
+
+    #[test]
+    fn a_login_that_could_get_no_token_is_refused() {
+        for property in [("sasl.mechanisms", "oauthbearer"), ("sasl.oauthbearer.method", "oidc")] {
+            assert!(validate(&[("security.protocol", "SASL_SSL"), property]).unwrap_err().contains("set `oauth2 = "));
+        }
     }
 
     #[test]

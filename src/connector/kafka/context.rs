@@ -1,15 +1,18 @@
 //! What librdkafka reports on the side: kept out of the log, and used to explain the next failure.
 
+use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
+use rdkafka::client::OAuthToken;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use sluicebox_actors::port::Unavailable;
+use sluicebox_actors::secret::Redactor;
 
 use super::Connection;
 use super::fetch_size::Statistics;
@@ -24,15 +27,20 @@ pub struct Context {
     trouble: Arc<Mutex<Option<(Code, String)>>>,
     statistics: Arc<Mutex<Option<Statistics>>>,
     has_logged: Arc<AtomicBool>,
+    redactor: Arc<Mutex<Redactor>>,
 }
 
 impl Context {
     pub fn new(connection: &Connection) -> Self {
+        let mut redactor = Redactor::default();
+        redactor.add_references(&connection.brokers);
+        connection.properties.values().for_each(|value| redactor.add_references(value));
         Self {
             connection: connection.clone(),
             trouble: Arc::default(),
             statistics: Arc::default(),
             has_logged: Arc::default(),
+            redactor: Arc::new(Mutex::new(redactor)),
         }
     }
 
@@ -43,7 +51,7 @@ impl Context {
             self.connection.properties.iter().filter(|(name, _)| !chosen(name)).map(|(_, value)| value.expose());
         values
             .filter(|value| value.len() >= SHORTEST_REDACTED)
-            .fold(text.into(), |text, value| text.replace(value, "…"))
+            .fold(self.redactor.lock().redact(text), |text, value| text.replace(value, "…"))
     }
 
     pub fn forget_trouble(&self) {
@@ -63,7 +71,7 @@ impl Context {
     }
 
     pub fn explain_code(&self, code: Code) -> Unavailable {
-        let brokers = &self.connection.brokers;
+        let brokers = self.connection.brokers.as_written();
         Unavailable(match code {
             Code::UnknownTopic | Code::UnknownTopicOrPartition => {
                 format!("the topic does not exist at {brokers}; create it, or check its name")
@@ -74,6 +82,9 @@ impl Context {
             code if is_connection_trouble(code) => {
                 let (code, reason) = self.trouble.lock().clone().unwrap_or((code, "no answer".into()));
                 let check = match code {
+                    Code::Authentication if self.connection.oauth2.is_some() => {
+                        "`oauth2`, and which tokens the brokers accept"
+                    }
                     Code::Authentication => "`sasl.mechanism`, `sasl.username` and `sasl.password`",
                     Code::SSL => "`security.protocol`, `ssl.ca.location` and the broker's certificate",
                     _ => "`brokers`, `security.protocol`, and that the brokers run and advertise reachable addresses",
@@ -108,6 +119,12 @@ pub fn is_connection_trouble(code: Code) -> bool {
 }
 
 impl ClientContext for Context {
+    const ENABLE_REFRESH_OAUTH_TOKEN: bool = true;
+
+    fn generate_oauth_token(&self, _: Option<&str>) -> Result<OAuthToken, Box<dyn Error>> {
+        Ok(self.connection.token()?)
+    }
+
     fn log(&self, _: RDKafkaLogLevel, facility: &str, message: &str) {
         self.has_logged.store(true, Ordering::Relaxed);
         tracing::debug!(target: "librdkafka", "{facility}: {}", self.redact(message));

@@ -9,6 +9,7 @@ mod context;
 mod feed;
 mod fetch_size;
 mod ffi;
+mod login;
 mod member;
 mod producer;
 mod reader;

@@ -1,190 +1,232 @@
-//! The [`Api`] port on awc.
+//! The [`Api`] port over HTTP.
+//!
+//! This file turns a call into a request and its reply into a response. Below it, `pool` picks a connection, `http1`
+//! and `http2` speak the protocols, and `dial` opens sockets. Calls do not go through awc's own pool, which takes an
+//! interim reply for the final one and cuts off the requests on an HTTP/2 connection that is closing.
 
-mod connect;
+mod awc_client;
+mod dial;
 mod endpoint;
+mod form;
+mod framing;
+mod http1;
+mod http2;
+mod message;
 mod oauth;
+mod pool;
+mod proxy;
+mod remote;
+mod tls;
 
-use std::cell::RefCell;
+use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::error::Error;
-use std::io::ErrorKind;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use async_trait::async_trait;
-use awc::FrozenClientRequest;
-use awc::error::{ConnectError, PayloadError, SendRequestError};
-use awc::http::Method;
-use awc::http::header::{self, HeaderMap, HeaderName, HeaderValue};
-use bytes::Bytes;
-use compact_str::CompactString;
+use smallvec::SmallVec;
+use tokio::time::Instant;
 
+use crate::endpoint::Endpoint;
 use crate::port::{Api, ApiFactory, HttpRequest, HttpResponse, TransportError};
-use crate::rules::request::Request;
+use crate::rules::request::Encoding;
 use crate::rules::spec::Invalid;
-use crate::settings::Endpoint;
-pub use connect::{client, tls_config};
-use endpoint::Prepared;
+pub use awc_client::client;
+use endpoint::{Prepared, check_header};
+use message::{Outgoing, Reply};
+pub use oauth::{Token, TokenSource};
+use pool::Pool;
+pub use remote::Remote;
+pub use tls::tls_config;
 
-const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
-const KEPT_HEADS: usize = 16;
+const USER_AGENT: &str = concat!("sluicebox/", env!("CARGO_PKG_VERSION"));
+/// How often a thread looks whether a secret's file has changed.
+const RELOAD_EVERY: Duration = Duration::from_secs(1);
+/// How much of an error's body is kept for quoting.
+const ERROR_BODY_BYTES: usize = 4096;
+const MAX_TARGET_BYTES: usize = 65_000;
+
+type Headers<'a> = SmallVec<[(&'a str, &'a str); 8]>;
 
 pub fn factory(endpoints: &BTreeMap<String, Endpoint>) -> Result<ApiFactory, Invalid> {
-    let prepare = |(name, endpoint): (&String, _)| Ok((name.clone(), Arc::new(Prepared::new(name, endpoint)?)));
-    let prepared = endpoints.iter().map(prepare).collect::<Result<BTreeMap<_, _>, Invalid>>()?;
-    Ok(Arc::new(move |name| {
-        let endpoint = prepared[name].clone();
-        Rc::new(Http::new(endpoint))
-    }))
+    let mut remotes = BTreeMap::new();
+    for (name, endpoint) in endpoints {
+        remotes.insert(name.clone(), Remote::new(&["endpoints", name], endpoint)?);
+    }
+    Ok(Arc::new(move |name| remotes[name].client()))
 }
 
-struct Http {
-    client: awc::Client,
+/// One thread's client for one endpoint.
+struct Client {
+    remote: Arc<Remote>,
+    session: RefCell<Rc<Session>>,
+    /// `None` if no setting comes from a file.
+    reload_at: Cell<Option<Instant>>,
+}
+
+/// The settings as they were at one time, and the connections that were opened with them.
+struct Session {
     endpoint: Arc<Prepared>,
-    /// The first few heads that were sent, by method, target and content type. Most calls have only one.
-    heads: RefCell<Vec<(Shape, FrozenClientRequest)>>,
+    pool: Pool,
 }
-
-type Shape = (&'static str, CompactString, Option<&'static str>);
 
 #[async_trait(?Send)]
-impl Api for Http {
+impl Api for Client {
     async fn send(&self, request: HttpRequest<'_>) -> Result<HttpResponse, TransportError> {
-        let Some(source) = &self.endpoint.token else { return self.exchange(&request, None).await };
-        Box::pin(async {
-            let token = source.get(&self.client, None).await?;
-            let response = self.exchange(&request, Some(&token)).await?;
-            if response.status != 401 {
-                return Ok(response);
+        let started = Instant::now();
+        if self.reload_at.get().is_some_and(|at| at <= started) {
+            self.reload();
+        }
+        let session = self.session.borrow().clone();
+        // Just ahead of the caller's deadline, so that the caller learns that the request was never sent.
+        let connect_by = started + session.endpoint.settings.timeout.min(Duration::from_secs(3600)) / 10 * 9;
+        let response = session.send(&request, connect_by).await?;
+        if matches!(response.status, 401 | 403) && !request.accept.contains(&response.status) {
+            // The key may have been replaced a moment ago.
+            let latest = self.reload();
+            if !Rc::ptr_eq(&latest, &session) {
+                return Box::pin(latest.send(&request, connect_by)).await.map_err(after_first_try);
             }
-            match source.get(&self.client, Some(&token)).await? {
-                same if same == token => Ok(response),
-                renewed => self.exchange(&request, Some(&renewed)).await,
-            }
-        })
-        .await
+        }
+        Ok(response)
     }
 }
 
-impl Http {
-    fn new(endpoint: Arc<Prepared>) -> Self {
-        Self { client: client(endpoint.tls.clone()), endpoint, heads: RefCell::default() }
+impl Client {
+    fn new(remote: Arc<Remote>) -> Self {
+        let endpoint = remote.current();
+        let reload_at = Cell::new(remote.has_files().then(|| Instant::now() + RELOAD_EVERY));
+        Self { remote, session: RefCell::new(Session::new(endpoint)), reload_at }
     }
 
-    fn head(&self, wanted: &Request) -> Result<FrozenClientRequest, TransportError> {
-        let kind = wanted.body.as_ref().map(|_| wanted.encoding.content_type());
-        let mut heads = self.heads.borrow_mut();
-        let is_same =
-            |(method, target, known): &Shape| (*method, target, *known) == (wanted.method, &wanted.target, kind);
-        if let Some((_, head)) = heads.iter().find(|(shape, _)| is_same(shape)) {
-            return Ok(head.clone());
+    fn reload(&self) -> Rc<Session> {
+        let (endpoint, mut session) = (self.remote.current(), self.session.borrow_mut());
+        if !Arc::ptr_eq(&endpoint, &session.endpoint) {
+            *session = Session::new(endpoint);
         }
-        let method = Method::from_bytes(wanted.method.as_bytes()).unwrap_or_default();
-        let mut request = self.client.request(method, self.endpoint.url(&wanted.target));
-        let headers = request.headers_mut();
-        if let Some(kind) = kind {
-            headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+        self.reload_at.update(|at| at.map(|_| Instant::now() + RELOAD_EVERY));
+        session.clone()
+    }
+}
+
+impl Session {
+    fn new(endpoint: Arc<Prepared>) -> Rc<Self> {
+        Rc::new(Self { pool: Pool::new(endpoint.route.clone(), endpoint.settings.timeout), endpoint })
+    }
+
+    async fn send(&self, call: &HttpRequest<'_>, connect_by: Instant) -> Result<HttpResponse, TransportError> {
+        let token = match &self.endpoint.tokens {
+            Some(tokens) => Some(tokens.get(connect_by).await.map_err(TransportError::Unreachable)?),
+            None => None,
+        };
+        let response = self.exchange(call, token.as_deref(), connect_by).await?;
+        // Some APIs answer an expired token with 403, which is worth a new one only if its lifetime is unknown.
+        if let Some((tokens, token)) = self.endpoint.tokens.as_ref().zip(token)
+            && (response.status == 401 || (response.status == 403 && !token.has_stated_lifetime))
+            && let Some(renewed) = Box::pin(tokens.replace(&token, connect_by)).await
+        {
+            return Box::pin(self.exchange(call, Some(&renewed), connect_by)).await.map_err(after_first_try);
         }
-        for (name, value) in &self.endpoint.headers {
-            headers.insert(name.clone(), value.clone());
-        }
-        let head = request
-            .freeze()
-            .map_err(|error| TransportError::Unusable(format!("the request cannot be sent: {error}")))?;
-        if heads.len() < KEPT_HEADS {
-            heads.push(((wanted.method, wanted.target.clone(), kind), head.clone()));
-        }
-        Ok(head)
+        Ok(response)
     }
 
     async fn exchange(
         &self,
         call: &HttpRequest<'_>,
-        bearer: Option<&HeaderValue>,
+        token: Option<&Token>,
+        connect_by: Instant,
     ) -> Result<HttpResponse, TransportError> {
-        let (endpoint, HttpRequest { request: wanted, accept, idempotency_key }) = (&*self.endpoint, call);
-        let mut extra = HeaderMap::new();
-        if let Some(bearer) = bearer {
-            extra.insert(header::AUTHORIZATION, bearer.clone());
+        let (endpoint, request) = (&*self.endpoint, call.request);
+        let unsendable = |why: &str| TransportError::Unusable(format!("the request cannot be sent: {why}"));
+        if request.target.len() > MAX_TARGET_BYTES || !request.target.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return Err(unsendable("its URL is too long, or is not percent-encoded"));
         }
-        if let Some(Ok(key)) =
-            idempotency_key.map(|key| HeaderValue::from_maybe_shared(Bytes::from(format!("{key:032x}"))))
-        {
-            extra.insert(IDEMPOTENCY_KEY, key);
-        }
-        for (name, value) in &wanted.headers {
-            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
-            let (name, value) =
-                header.ok_or_else(|| TransportError::Unusable(format!("the header {name:?} cannot be sent")))?;
-            if !endpoint.reserved.iter().any(|reserved| reserved == name.as_str()) {
-                extra.insert(name, value);
+        let idempotency_key = call.idempotency_key.map(hexadecimal);
+        let idempotency_key = idempotency_key.as_ref().and_then(|digits| str::from_utf8(digits).ok());
+        let mut headers = self.headers(call, token, idempotency_key).map_err(|why| unsendable(&why))?;
+        let mut recoded = None;
+        if let Some(body) = &request.body {
+            match (headers.iter_mut().find(|(name, _)| name.eq_ignore_ascii_case("content-type")), request.encoding) {
+                (None, encoding) => headers.push(("content-type", encoding.content_type())),
+                (Some((_, declared)), Encoding::Json) => {
+                    recoded = form::recode(body, declared).map_err(|why| unsendable(&why))?;
+                }
+                // The endpoint's type is meant for its other calls.
+                (Some((_, declared)), Encoding::Form) if !form::is_form(declared) => {
+                    *declared = Encoding::Form.content_type();
+                }
+                (Some(_), _) => {}
             }
         }
-        let request = self.head(wanted)?.extra_headers(extra);
-        let sent = match &wanted.body {
-            Some(body) => request.send_body(body.clone()),
-            None => request.send(),
+        let outgoing = Outgoing {
+            method: request.method,
+            host: &endpoint.host,
+            target: &endpoint.target(&request.target),
+            headers: &headers,
+            body: recoded.as_ref().or(request.body.as_ref()),
+            max_reply_bytes: endpoint.settings.max_response.as_u64() as usize,
         };
-        let mut response = sent.await.map_err(|error| transport_error(&endpoint.address, error))?;
-        let body = response.body().limit(endpoint.max_response).await.map_err(|error| match error {
-            PayloadError::Overflow => TransportError::Unusable(format!(
-                "the reply is larger than max_response, {} bytes",
-                endpoint.max_response
-            )),
-            other => TransportError::Broken(format!("the reply broke off: {other}")),
-        })?;
-        let (status, text) = (response.status().as_u16(), |name| response.headers().get(name)?.to_str().ok());
-        Ok(HttpResponse {
-            status,
-            is_json: text(header::CONTENT_TYPE).is_some_and(is_json),
-            retry_after: (status >= 400).then(|| retry_after(text(header::RETRY_AFTER)?, SystemTime::now())).flatten(),
-            body: if status >= 300 && !accept.contains(&status) { endpoint.redact(body, bearer) } else { body },
-        })
+        let reply = self.pool.exchange(&outgoing, connect_by).await?;
+        let status = reply.head.status;
+        let body = match status < 300 || call.accept.contains(&status) {
+            true => reply.decode(outgoing.max_reply_bytes)?,
+            false => self.error_text(&reply, token).into(),
+        };
+        Ok(HttpResponse { status, is_json: reply.head.is_json, retry_after: reply.head.retry_after, body })
+    }
+
+    /// The endpoint's headers, then the call's, then the defaults that neither has.
+    fn headers<'a>(
+        &'a self,
+        call: &HttpRequest<'a>,
+        token: Option<&'a Token>,
+        idempotency_key: Option<&'a str>,
+    ) -> Result<Headers<'a>, String> {
+        let own = self.endpoint.headers.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let mut headers: Headers = own.chain(token.map(|token| ("authorization", token.header.as_str()))).collect();
+        for (name, value) in &call.request.headers {
+            check_header(name, value).map_err(|why| format!("the header {name:?}: {why}"))?;
+            if !self.endpoint.reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name)) {
+                headers.push((name.as_str(), value.trim_ascii()));
+            }
+        }
+        let defaults = [("user-agent", USER_AGENT), ("accept-encoding", "gzip")];
+        for (name, value) in defaults.into_iter().chain(idempotency_key.map(|key| ("idempotency-key", key))) {
+            if !headers.iter().any(|(set, _)| set.eq_ignore_ascii_case(name)) {
+                headers.push((name, value));
+            }
+        }
+        Ok(headers)
+    }
+
+    /// Error pages like to quote the request, and their text goes into logs and dead letters. A page that cannot be
+    /// read is left out, since the status says enough.
+    fn error_text(&self, reply: &Reply, token: Option<&Token>) -> String {
+        let body = reply.decode(self.endpoint.settings.max_response.as_u64() as usize).unwrap_or_default();
+        let text = self.endpoint.route.show(quotable(&body));
+        match token {
+            Some(token) => token.redactor.redact(&text),
+            None => text,
+        }
     }
 }
 
-fn is_json(content_type: &str) -> bool {
-    let essence = content_type.split(';').next().unwrap_or_default().trim();
-    essence.rsplit(['/', '+']).next().is_some_and(|subtype| subtype.eq_ignore_ascii_case("json"))
-}
-
-fn retry_after(text: &str, now: SystemTime) -> Option<Duration> {
-    let seconds = text.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.or_else(|| httpdate::parse_http_date(text).ok()?.duration_since(now).ok())
-}
-
-fn transport_error(address: &str, error: SendRequestError) -> TransportError {
-    let is_reset = |error: &std::io::Error| {
-        matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe | ErrorKind::UnexpectedEof)
-    };
+/// The first try did reach the server, whatever became of the second.
+fn after_first_try(error: TransportError) -> TransportError {
     match error {
-        SendRequestError::Connect(ConnectError::Disconnected) => TransportError::Closed,
-        SendRequestError::Send(error) if is_reset(&error) => TransportError::Closed,
-        SendRequestError::Response(error) if error.source().and_then(|io| io.downcast_ref()).is_some_and(is_reset) => {
-            TransportError::Closed
-        }
-        SendRequestError::H2(error) if error.is_go_away() || error.is_io() => TransportError::Closed,
-        SendRequestError::Url(_) | SendRequestError::Http(_) => {
-            TransportError::Unusable(format!("the request cannot be sent: {error}"))
-        }
-        SendRequestError::Connect(_) => TransportError::Unreachable(format!(
-            "cannot reach {address} ({error}); check `url`, and that the API is up"
-        )),
-        other => TransportError::Broken(format!("no whole reply came from {address}: {other}")),
+        TransportError::Unreachable(cause) => TransportError::Broken(cause),
+        other => other,
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// The start of a body, as text.
+fn quotable(body: &[u8]) -> Cow<'_, str> {
+    let body = body.trim_ascii();
+    String::from_utf8_lossy(&body[..body.len().min(ERROR_BODY_BYTES)])
+}
 
-    #[test]
-    fn headers_are_read_as_servers_write_them() {
-        assert!(is_json("application/problem+JSON; charset=utf-8") && !is_json("text/html; x=json"));
-        let now = httpdate::parse_http_date("Sun, 06 Nov 1994 08:49:37 GMT").unwrap();
-        assert_eq!(retry_after("2", now), Some(Duration::from_secs(2)));
-        assert_eq!(retry_after("Sun, 06 Nov 1994 08:49:40 GMT", now), Some(Duration::from_secs(3)));
-        assert_eq!([retry_after("-1", now), retry_after("soon", now)], [None, None]);
-    }
+fn hexadecimal(number: u128) -> [u8; 32] {
+    std::array::from_fn(|place| b"0123456789abcdef"[(number >> (124 - 4 * place)) as usize & 0xf])
 }

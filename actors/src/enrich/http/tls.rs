@@ -1,15 +1,11 @@
-//! TLS settings, and the awc client that every HTTP request of the program goes through.
+//! Which servers are trusted, and which certificate is shown to them.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use actix_service::ServiceExt;
-use actix_tls::connect::{self, Connection};
-use awc::http::Uri;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
-use tokio::net::TcpStream;
 
 /// Trusts the system's certificates and those in `ca`. `identity` is a certificate chain and its key.
 pub fn tls_config(ca: Option<&Path>, identity: Option<(&Path, &Path)>) -> Result<Arc<ClientConfig>, String> {
@@ -46,15 +42,4 @@ fn tls_builder() -> rustls::ConfigBuilder<ClientConfig, rustls::WantsVerifier> {
     ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
         .with_safe_default_protocol_versions()
         .expect("the default provider supports the default versions")
-}
-
-/// A client with no limit or deadline of its own, which follows no redirect: one would carry secret headers along.
-pub fn client(tls: Arc<ClientConfig>) -> awc::Client {
-    let tcp = connect::Connector::default().service().map(|connection: Connection<Uri, TcpStream>| {
-        // A socket that refuses this is only slower.
-        let _ = connection.io_ref().set_nodelay(true);
-        connection
-    });
-    let connector = awc::Connector::new().connector(tcp).rustls_0_23(tls).limit(0);
-    awc::Client::builder().connector(connector).disable_redirects().disable_timeout().finish()
 }
