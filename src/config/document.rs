@@ -88,11 +88,28 @@ fn parse(file: &str, text: &str) -> Result<(Value, Lines), ConfigError> {
     // Otherwise a checkout on Windows would change every multi-line expression, and with it the calls' definitions.
     let lines = Lines { file: file.into(), toml: text.replace("\r\n", "\n") };
     let table = DeTable::parse(&lines.toml).map_err(|error| {
-        let place = lines.at(error.span().map_or(0, |span| span.start));
-        ConfigError(format!("{place}: not valid TOML: {}", error.message()))
+        let offset = error.span().map_or(0, |span| span.start);
+        let hint = lookalike(&lines.toml, offset).unwrap_or_default();
+        ConfigError(format!("{}: not valid TOML: {}{hint}", lines.at(offset), error.message()))
     })?;
     let value = plain(&DeValue::Table(table.into_inner()), 0).map_err(|invalid| lines.locate(&invalid))?;
     Ok((value, lines))
+}
+
+/// Names a character in the line at `offset` that passes for a space or a quote. Text that was copied from a web page
+/// or a chat often has one.
+fn lookalike(text: &str, offset: usize) -> Option<String> {
+    let line_start = text.get(..offset)?.rfind('\n').map_or(0, |end| end + 1);
+    text[line_start..].lines().next()?.chars().zip(1..).find_map(|(character, column)| {
+        let (name, advice) = match character {
+            '\u{a0}' | '\u{202f}' => ("a no-break space", "type a plain space"),
+            '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}' => ("an invisible character", "delete it"),
+            '\u{2018}'..='\u{201f}' => ("a curly quote", "type a straight one"),
+            other if other.is_whitespace() && !other.is_ascii() => ("an unusual space", "type a plain space"),
+            _ => return None,
+        };
+        Some(format!("; column {column} holds {name} (U+{:04X}): {advice}", u32::from(character)))
+    })
 }
 
 fn plain(value: &DeValue, depth: usize) -> Result<Value, Invalid> {
