@@ -96,7 +96,15 @@ impl Path {
         explain::missing(&Segment::spell(self.root.name(), start), value, rest)
     }
 
+    #[inline]
     pub fn find<'a>(&self, scope: &Scope<'a>) -> Option<Value<'a>> {
+        match (self.root, self.slot, self.segments.len()) {
+            (Root::Record, Some(slot), 1) => scope.record?.field(slot).map(Value::json),
+            _ => self.descend(scope),
+        }
+    }
+
+    fn descend<'a>(&self, scope: &Scope<'a>) -> Option<Value<'a>> {
         let (start, rest) = match self.slot {
             Some(slot) => (self.part(slot, scope)?, &self.segments[1..]),
             None => (self.whole(scope)?, &self.segments[..]),

@@ -37,7 +37,7 @@ pub(super) enum Plan {
 }
 
 impl Plan {
-    #[inline]
+    #[inline(always)]
     pub fn eval<'a>(&'a self, scope: &Scope<'a>) -> Result<Value<'a>, EvalError> {
         match self {
             Self::Constant(value) => Ok(value.borrowed()),
@@ -46,6 +46,7 @@ impl Plan {
         }
     }
 
+    #[inline(never)]
     fn compute<'a>(&'a self, scope: &Scope<'a>) -> Result<Value<'a>, EvalError> {
         match self {
             Self::Constant(_) | Self::Path(_) => self.eval(scope),
@@ -78,6 +79,7 @@ impl Plan {
     }
 
     /// Evaluates a value that will be copied into a list or an object.
+    #[inline(always)]
     fn part<'a>(&'a self, scope: &Scope<'a>) -> Result<Value<'a>, EvalError> {
         let value = self.eval(scope)?;
         meter::spend(value.size())?;
@@ -98,8 +100,9 @@ impl Plan {
             // Either side decides alone, even if the other fails.
             Self::Logic { sides, decisive } => match sides[0].test(scope) {
                 Ok(left) if left == *decisive => Ok(left),
-                left if sides[1].test(scope)? != *decisive => left,
-                _ => Ok(*decisive),
+                Ok(_) => sides[1].test(scope),
+                Err(_) if sides[1].eval(scope)? == Value::bool(*decisive) => Ok(*decisive),
+                failed => failed,
             },
             Self::Matches(operand, pattern) => {
                 let value = operand.eval(scope)?;

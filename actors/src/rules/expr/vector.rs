@@ -43,7 +43,8 @@ fn from_text(list: &str) -> Option<Vec<[u8; 4]>> {
                 at += usize::from(bytes.get(at) == Some(&b','));
             }
             b']' => return Some(floats),
-            b',' | ..=b' ' => at += 1,
+            b',' => at += 1,
+            b' ' | b'\n' | b'\r' | b'\t' => at = json::skip_space(bytes, at),
             _ => return None,
         }
     }
@@ -59,24 +60,25 @@ fn any_number(text: &str) -> Option<([u8; 4], usize)> {
 /// Reads the usual number of an embedding, such as `-0.0123`, with one division. `None` for any other.
 #[inline]
 fn small_decimal(text: &[u8]) -> Option<([u8; 4], usize)> {
-    const MAX_BEFORE_A_WORD: u64 = u64::MAX / 100_000_000 - 1;
+    const SCALES: [u64; 9] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
     let start = usize::from(text[0] == b'-');
     let [whole, b'.'] = *text[start..].first_chunk()? else { return None };
     let (mut digits, mut at) = (u64::from(whole & 15), start + 2);
-    while let Some(&word) = text[at..].first_chunk()
-        && json::leading_digits(word) == 8
-        && digits <= MAX_BEFORE_A_WORD
-    {
-        digits = digits * 100_000_000 + eight_digits(word);
-        at += 8;
-    }
     loop {
-        match *text.get(at)? {
-            digit @ b'0'..=b'9' => digits = digits.checked_mul(10)?.checked_add(u64::from(digit & 15))?,
-            b'e' | b'E' => return None,
-            _ => break,
+        let word = json::word_at(text, at);
+        let count = json::leading_digits(word);
+        if count > 0 {
+            // The shift drops what follows the digits, and puts zeros before them.
+            let value = eight_digits(u64::from_le_bytes(word) << (64 - 8 * count));
+            digits = digits.checked_mul(SCALES[count])?.checked_add(value)?;
+            at += count;
         }
-        at += 1;
+        if count < 8 {
+            break;
+        }
+    }
+    if matches!(text.get(at)?, b'e' | b'E') {
+        return None;
     }
     // This is within two steps of the nearest double, and so rounds to the same float unless it lies about halfway
     // between two floats. A double has 29 more bits than a float.
@@ -89,8 +91,8 @@ fn small_decimal(text: &[u8]) -> Option<([u8; 4], usize)> {
 
 /// The value of eight ASCII digits: they are joined into pairs, then fours, then one number.
 #[inline]
-fn eight_digits(word: [u8; 8]) -> u64 {
-    let ones = u64::from_le_bytes(word) & 0x0f0f_0f0f_0f0f_0f0f;
+fn eight_digits(word: u64) -> u64 {
+    let ones = word & 0x0f0f_0f0f_0f0f_0f0f;
     let pairs = (ones * 10 + (ones >> 8)) & 0x00ff_00ff_00ff_00ff;
     let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
     (fours.wrapping_mul(10_000) + (fours >> 32)) & 0xffff_ffff

@@ -15,9 +15,8 @@ pub fn repair(text: &str) -> Result<String, JsonError> {
         match (byte, in_string) {
             (b'"', _) => in_string = !in_string,
             (b'\\', true) => {
-                let mut cursor = Cursor { bytes, at };
-                if cursor.escape().is_ok() {
-                    length = cursor.at - at;
+                if let Ok(end) = (Cursor { bytes, at }).escape() {
+                    length = end - at;
                 } else if is_code_unit(&bytes[at..]) {
                     length = 6;
                     out.extend([&text[copied..at], r"\ufffd"]);

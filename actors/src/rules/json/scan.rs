@@ -29,6 +29,8 @@ pub fn scan<'a>(text: &'a str, mut member: impl FnMut(&'a str, Range<usize>)) ->
     if cursor.at < text.len() { Err(cursor.error()) } else { Ok(&text[start..end]) }
 }
 
+/// Its methods are inlined, or else work on a copy, so that `at` can stay in a register.
+#[derive(Clone, Copy)]
 pub(super) struct Cursor<'a> {
     pub bytes: &'a [u8],
     pub at: usize,
@@ -36,39 +38,40 @@ pub(super) struct Cursor<'a> {
 
 impl Cursor<'_> {
     /// NUL at the end, which is valid nowhere.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&self) -> u8 {
         self.bytes.get(self.at).copied().unwrap_or(0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn eat(&mut self, byte: u8) -> bool {
         let found = self.peek() == byte;
         self.at += usize::from(found);
         found
     }
 
-    #[inline]
+    #[inline(always)]
     fn expect(&mut self, byte: u8) -> Result<(), JsonError> {
         if self.eat(byte) { Ok(()) } else { Err(self.error()) }
     }
 
+    #[inline(always)]
     fn error(&self) -> JsonError {
         JsonError::Syntax(self.at.min(self.bytes.len()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn space(&mut self) {
-        while is_space(self.peek()) {
-            self.at += 1;
+        if self.peek() <= b' ' {
+            self.at = skip_space(self.bytes, self.at);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value(&mut self, depth: usize) -> Result<(), JsonError> {
         match self.peek() {
             b'"' => self.string(),
-            b'{' | b'[' => self.nested(depth + 1),
+            b'{' | b'[' => self.nested(depth + 1).map(|end| self.at = end),
             b't' => self.word(b"true"),
             b'f' => self.word(b"false"),
             b'n' => self.word(b"null"),
@@ -76,34 +79,44 @@ impl Cursor<'_> {
         }
     }
 
+    /// Where the object or array ends.
     #[inline(never)]
-    fn nested(&mut self, depth: usize) -> Result<(), JsonError> {
+    fn nested(mut self, depth: usize) -> Result<usize, JsonError> {
         if depth > MAX_DEPTH {
-            Err(JsonError::TooDeep)
+            return Err(JsonError::TooDeep);
         } else if self.peek() == b'{' {
-            self.object(depth, |_, _| ())
+            self.object(depth, |_, _| ())?;
         } else {
-            self.sequence(b']', |cursor| cursor.value(depth))
+            self.sequence(
+                b']',
+                #[inline(always)]
+                |cursor| cursor.value(depth),
+            )?;
         }
+        Ok(self.at)
     }
 
-    #[inline]
+    #[inline(always)]
     fn object(&mut self, depth: usize, mut member: impl FnMut(Range<usize>, Range<usize>)) -> Result<(), JsonError> {
-        self.sequence(b'}', |cursor| {
-            let start = cursor.at;
-            cursor.string()?;
-            let name = start..cursor.at;
-            cursor.space();
-            cursor.expect(b':')?;
-            cursor.space();
-            let start = cursor.at;
-            cursor.value(depth)?;
-            member(name, start..cursor.at);
-            Ok(())
-        })
+        self.sequence(
+            b'}',
+            #[inline(always)]
+            |cursor| {
+                let start = cursor.at;
+                cursor.string()?;
+                let name = start..cursor.at;
+                cursor.space();
+                cursor.expect(b':')?;
+                cursor.space();
+                let start = cursor.at;
+                cursor.value(depth)?;
+                member(name, start..cursor.at);
+                Ok(())
+            },
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn sequence(
         &mut self,
         close: u8,
@@ -124,27 +137,30 @@ impl Cursor<'_> {
         }
     }
 
+    #[inline(always)]
     fn word(&mut self, word: &[u8]) -> Result<(), JsonError> {
-        word.iter().try_for_each(|&byte| self.expect(byte))
+        let rest = &self.bytes[self.at..];
+        if !rest.starts_with(word) {
+            return Err(JsonError::Syntax(self.at + rest.iter().zip(word).take_while(|(a, b)| a == b).count()));
+        }
+        self.at += word.len();
+        Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn digits(&mut self) -> Result<(), JsonError> {
         let start = self.at;
-        while let Some(&word) = self.bytes[self.at..].first_chunk() {
-            let count = leading_digits(word);
+        loop {
+            let count = leading_digits(word_at(self.bytes, self.at));
             self.at += count;
             if count < 8 {
                 break;
             }
         }
-        while self.peek().is_ascii_digit() {
-            self.at += 1;
-        }
         if self.at > start { Ok(()) } else { Err(self.error()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn number(&mut self) -> Result<(), JsonError> {
         self.eat(b'-');
         if !self.eat(b'0') {
@@ -167,22 +183,22 @@ impl Cursor<'_> {
             self.at = next_special(self.bytes, self.at);
             match self.peek() {
                 b'"' => return self.expect(b'"'),
-                b'\\' => self.escape()?,
+                b'\\' => self.at = self.escape()?,
                 _ => return Err(self.error()),
             }
         }
     }
 
+    /// Where the escape ends.
     #[inline(never)]
-    pub fn escape(&mut self) -> Result<(), JsonError> {
+    pub fn escape(mut self) -> Result<usize, JsonError> {
         if matches!(self.bytes.get(self.at + 1), Some(b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't')) {
-            self.at += 2;
-            return Ok(());
+            return Ok(self.at + 2);
         }
         match self.code_unit()? {
-            0xD800..0xDC00 if matches!(self.code_unit()?, 0xDC00..0xE000) => Ok(()),
+            0xD800..0xDC00 if matches!(self.code_unit()?, 0xDC00..0xE000) => Ok(self.at),
             0xD800..0xE000 => Err(self.error()),
-            _ => Ok(()),
+            _ => Ok(self.at),
         }
     }
 
@@ -196,9 +212,30 @@ impl Cursor<'_> {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\n' | b'\r' | b'\t')
+}
+
+/// The place of the first byte from `at` on that is not space. Indentation is passed eight bytes at a time.
+#[inline(always)]
+pub fn skip_space(bytes: &[u8], mut at: usize) -> usize {
+    while bytes.get(at).copied().is_some_and(is_space) {
+        at += 1;
+        at += (u64::from_le_bytes(word_at(bytes, at)) ^ (ONES * u64::from(b' '))).trailing_zeros() as usize / 8;
+    }
+    at
+}
+
+/// The eight bytes from `at` on, with NUL for those past the end.
+#[inline(always)]
+pub fn word_at(bytes: &[u8], at: usize) -> [u8; 8] {
+    #[cold]
+    fn padded(rest: &[u8]) -> [u8; 8] {
+        std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0))
+    }
+    let rest = &bytes[at..];
+    rest.first_chunk().copied().unwrap_or_else(|| padded(rest))
 }
 
 /// How many of these bytes are digits before one is not.
@@ -213,14 +250,15 @@ pub fn leading_digits(word: [u8; 8]) -> usize {
 /// A byte that cannot stand for itself in a string.
 #[inline(always)]
 fn is_special(byte: u8) -> bool {
-    (byte < b' ') | (byte == b'"') | (byte == b'\\')
+    // Flipping one bit moves the quote next to the control characters, so that one comparison finds them all.
+    ((byte ^ 2) <= b' ') | (byte == b'\\')
 }
 
 /// Where the first special byte among these eight is.
 #[inline(always)]
 fn first_special(word: &[u8; 8]) -> Option<usize> {
     let word = u64::from_le_bytes(*word);
-    // Flipping one bit moves the quote next to the control characters, so that one subtraction finds them all.
+    // The test of `is_special`, on each byte: a subtraction that borrows sets the byte's high bit.
     let low = (word ^ (ONES * 2)).wrapping_sub(ONES * u64::from(b' ' + 1));
     let backslash = (word ^ (ONES * u64::from(b'\\'))).wrapping_sub(ONES);
     let found = (low | backslash) & !word & (ONES << 7);

@@ -133,6 +133,7 @@ impl<'a> Value<'a> {
         }
     }
 
+    #[inline]
     pub fn borrowed(&self) -> Value<'_> {
         match self {
             Self::Json(json) => Value::json(json),
@@ -183,6 +184,7 @@ impl<'a> Value<'a> {
     }
 
     /// About how many bytes it holds.
+    #[inline]
     pub fn size(&self) -> usize {
         match self {
             Self::Json(text) | Self::Text(text) => text.len(),
@@ -249,6 +251,7 @@ impl<'a> Value<'a> {
     }
 
     /// Equality by meaning, exact for numbers of any length.
+    #[inline]
     pub fn equals(&self, other: &Value<'_>) -> bool {
         if let (Self::Json(ours), Value::Json(theirs)) = (self, other) {
             // Plain digits have one spelling.

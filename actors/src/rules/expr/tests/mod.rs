@@ -141,6 +141,25 @@ fn common_forms_need_no_interpreter() {
 }
 
 #[test]
+fn the_longest_chains_fit_the_stack() {
+    for (start, link, end) in [
+        ("key", " + 'a'", ""),
+        ("record.n", " + 1", ""),
+        ("record.?n", ".or(record.?n)", ".value()"),
+        ("[key].map(s, s", ".replace('x', s)", ")"),
+        ("[1]", ".map(x, x)", ""),
+    ] {
+        let source = format!("{start}{}{end}", link.repeat(90));
+        assert_eq!(eval(&source, r#"{"n": 1}"#).err(), None, "{link}");
+    }
+}
+
+#[test]
+fn a_missing_field_is_the_cause_if_the_other_side_does_not_decide() {
+    assert_eq!(eval("record.a && record.b", r#"{"b": null}"#).unwrap_err(), "the field `record.a` is missing");
+}
+
+#[test]
 fn one_step_cannot_outgrow_the_budget() {
     let record = format!(r#"{{"s": "{}"}}"#, "a".repeat(200_000));
     for source in [
