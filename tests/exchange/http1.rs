@@ -53,7 +53,7 @@ async fn misbehave(socket: Box<dyn Io>, seen: &Seen, has_faults: bool) -> io::Re
                 2 => (chunked[..random.usize(1..chunked.len() - 2)].into(), true),
                 3 => (with_length(body.len() - 3), false),
                 4 => (with_length(body.len() + 3), random.bool()),
-                5 => (format!("{plain}HTTP/1.1 200 OK|Content-Length: 5||stray"), false),
+                5 => (format!("{plain}HTTP/1.1 408 Timeout|Content-Length: 0||"), false),
                 6 => (format!("{chunked}|junk"), false),
                 7 => (format!("HTTP/1.1 101 Switching Protocols||{plain}"), false),
                 8 => (format!("{plain}|"), false),
@@ -114,8 +114,31 @@ fn no_fault_gives_a_request_a_wrong_answer() {
         run(async {
             let server = Server::start(protocol, async |socket, seen| drop(misbehave(socket, &seen, true).await)).await;
             assert!(ask_all(&*server.client(), IMPATIENCE).await > REQUESTS / 20);
+            assert!(server.seen.connections.get() < server.seen.requests() as usize * 3 / 4);
         });
     }
+}
+
+#[test]
+fn a_server_that_has_answered_twice_gets_a_new_connection_for_each_request() {
+    run(async {
+        let server = Server::start(None, async |socket, seen| {
+            let mut socket = BufReader::new(socket);
+            while let Ok((path, _)) = read_head(&mut socket).await {
+                let (id, _) = seen.arrival(&path);
+                let reply = format!("HTTP/1.1 200 OK|Content-Length: 1||{id}");
+                // The first time, both answers come together. Later, the second waits for the next request.
+                let _ = write(&mut socket, &reply.repeat(if id == 0 { 2 } else { 1 })).await;
+                let _ = socket.fill_buf().await;
+                let _ = write(&mut socket, &reply).await;
+            }
+        })
+        .await;
+        let api = server.client();
+        for id in 0..10 {
+            assert_eq!(send(&*api, &Request::new("GET", &format!("/{id}"), None)).await.unwrap().body, id.to_string());
+        }
+    });
 }
 
 /// Sends `reply` as soon as it has a request's head, and reads no further.

@@ -25,6 +25,8 @@ pub(super) struct Connection {
     outgoing: Vec<u8>,
     incoming: BytesMut,
     is_new: bool,
+    /// What `incoming` holds belongs to a reply that has not ended.
+    is_reading: bool,
 }
 
 /// What is left to write of a request.
@@ -36,17 +38,24 @@ struct Upload<'a> {
 
 impl Connection {
     pub fn new(socket: Box<dyn Io>) -> Self {
-        Self { socket, outgoing: Vec::new(), incoming: BytesMut::new(), is_new: true }
+        Self { socket, outgoing: Vec::new(), incoming: BytesMut::new(), is_new: true, is_reading: false }
     }
 
     /// False if the server has closed the connection, or sent something that no request asked for.
     pub fn is_quiet(&mut self) -> bool {
-        unconstrained(self.socket.read(&mut [0])).now_or_never().is_none()
+        self.incoming.reserve(MIN_READ_BYTES);
+        unconstrained(self.socket.read_buf(&mut self.incoming)).now_or_never().is_none()
+    }
+
+    /// Whether a successful reply has come that no request asked for. An idle connection's 408 does not count.
+    pub fn has_spare_answer(&self) -> bool {
+        !self.is_reading && self.incoming.starts_with(b"HTTP/1.") && self.incoming.get(9) == Some(&b'2')
     }
 
     /// After an error, or if this is cancelled, the connection must be dropped.
     pub async fn exchange(&mut self, route: &Route, request: &Outgoing<'_>) -> Result<Finished, TransportError> {
-        let Self { socket, outgoing, incoming, is_new } = self;
+        let Self { socket, outgoing, incoming, is_new, is_reading } = self;
+        *is_reading = true;
         let large_body = write_request(outgoing, route, request);
         let mut upload = Upload { pieces: [outgoing, large_body], succeeded: None };
         let mut parser = ReplyParser::new(request.method, request.max_reply_bytes);
@@ -83,13 +92,14 @@ impl Connection {
                 break finished;
             }
         };
+        *is_reading = false;
         if !*is_new && incoming.starts_with(b"HTTP/") {
             // The first may be a late one to an earlier request.
             return Err(broken("came with a second one"));
         }
         finished.keep_alive &= upload.succeeded == Some(true);
         *is_new = false;
-        if received_bytes > SMALL_BYTES {
+        if received_bytes > SMALL_BYTES && incoming.is_empty() {
             *incoming = BytesMut::new();
         }
         Ok(finished)

@@ -32,6 +32,9 @@ pub(super) struct Pool {
     shared: RefCell<Vec<Pooled<Rc<http2::Connection>>>>,
     /// False once the server has chosen HTTP/1.1.
     may_share: Cell<bool>,
+    /// False once the server has answered a request twice. A second answer that comes late cannot be told from the
+    /// next request's, so each request then gets a new connection.
+    may_reuse: Cell<bool>,
     /// Held while opening a connection that others may share. It keeps the latest failure, for those who waited.
     opening: Mutex<Option<(Instant, String)>>,
 }
@@ -63,6 +66,7 @@ impl Pool {
     pub fn new(route: Route, timeout: Duration) -> Self {
         Self {
             may_share: Cell::new(route.tls.is_some()),
+            may_reuse: Cell::new(true),
             route,
             // A silent connection is then retired before its first request is tried again.
             ping_patience: (timeout / 4).clamp(Duration::from_millis(100), Duration::from_secs(5)),
@@ -100,7 +104,9 @@ impl Pool {
         mut pooled: Pooled<Box<http1::Connection>>,
         request: &Outgoing<'_>,
     ) -> Result<Reply, TransportError> {
-        let finished = pooled.connection.exchange(&self.route, request).await.inspect_err(|error| {
+        let finished = pooled.connection.exchange(&self.route, request).await;
+        self.check_for_spare_answer(&pooled.connection);
+        let finished = finished.inspect_err(|error| {
             if matches!(error, TransportError::Closed) {
                 // These have been idle for longer, and the request must not meet one of them next.
                 self.idle.borrow_mut().retain(|other| other.used > pooled.used);
@@ -109,7 +115,7 @@ impl Pool {
         if let (407, Some(proxy)) = (finished.reply.head.status, self.route.forwarder()) {
             return Err(TransportError::Unreachable(self.route.proxy_refuses_login(proxy)));
         }
-        if finished.keep_alive {
+        if finished.keep_alive && self.may_reuse.get() {
             pooled.used = Instant::now();
             let mut idle = self.idle.borrow_mut();
             idle.pop_front_if(|oldest| !oldest.is_fresh(pooled.used));
@@ -118,12 +124,20 @@ impl Pool {
         Ok(finished.reply)
     }
 
+    fn check_for_spare_answer(&self, connection: &http1::Connection) {
+        if connection.has_spare_answer() && self.may_reuse.replace(false) {
+            let address = self.route.show(&self.route.address);
+            tracing::warn!("{address} has answered a request twice, so its connections are no longer reused");
+        }
+    }
+
     fn take(&self) -> Option<Lease> {
         let now = Instant::now();
         while let Some(mut pooled) = self.idle.borrow_mut().pop_back() {
-            if pooled.is_fresh(now) && pooled.connection.is_quiet() {
+            if self.may_reuse.get() && pooled.is_fresh(now) && pooled.connection.is_quiet() {
                 return Some(Lease::Http1(pooled));
             }
+            self.check_for_spare_answer(&pooled.connection);
         }
         let mut shared = self.shared.borrow_mut();
         shared.retain(|pooled| pooled.is_fresh(now) && !pooled.connection.is_retired());
