@@ -5,7 +5,6 @@ mod cloud;
 mod exchange;
 #[cfg(feature = "registry")]
 mod formats;
-mod guarantees;
 mod kafka;
 mod kafka_broker;
 mod scaling;

@@ -1,9 +1,8 @@
 //! The engine of sluicebox. It knows no Kafka, Redis, Google or web server: those reach it through [`port`].
 //!
-//! [`pipeline`] starts the five actors: `ingest`, `key`, [`enrich`], `writer` and `control`. What they decide is in
-//! [`rules`] and [`flow`], as pure functions.
+//! [`pipeline`] starts the actors: `ingest`, `key`, [`enrich`], `writer`, `control` and `scheduler`. What they decide is
+//! in [`state`], [`rules`] and [`flow`], as pure functions. `docs/architecture.md` has the whole picture.
 
-pub mod blockers;
 mod control;
 pub mod endpoint;
 pub mod enrich;
@@ -12,15 +11,19 @@ pub mod flow;
 mod fuzz;
 mod ingest;
 mod key;
-pub mod memory;
-mod metrics;
+mod live;
 pub mod pipeline;
 pub mod port;
 pub mod rules;
-mod ruleset;
+mod scheduler;
 pub mod secret;
+mod services;
 pub mod settings;
+pub mod state;
+mod status;
 #[cfg(test)]
 mod testing;
-pub mod view;
 mod writer;
+
+pub use port::memory;
+pub use status::{blockers, view};

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 pub use crate::endpoint::{Endpoint, OAuth2, Secret};
-use crate::port::OffsetSpec;
+use crate::port::{Clock, DataType, OffsetSpec};
 use crate::rules::spec::RulesSpec;
 
 #[derive(Debug, Clone, Default)]
@@ -16,6 +16,8 @@ pub struct Settings {
     pub name: String,
     /// An expression. Without it, the key is the message's own.
     pub key: Option<String>,
+    /// An expression: a number or a time that orders a key's records, in place of offsets and timestamps.
+    pub version: Option<String>,
     /// The file's rules.
     pub rules: RulesSpec,
     pub endpoints: BTreeMap<String, Endpoint>,
@@ -29,6 +31,14 @@ pub struct Settings {
     pub hash_tags: bool,
     /// Any instance may get any record, so rules that need a key are refused.
     pub keyless_only: bool,
+    /// The types that the store lacks.
+    pub missing_types: Vec<DataType>,
+    /// What rules are checked against before there are ports. A pipeline that starts takes both from its ports.
+    pub has_sinks: bool,
+    pub is_finite: bool,
+    /// How many shards of keys share the one thread, if `limits.threads` is 0. Default: one.
+    pub shards: usize,
+    pub clock: Clock,
 }
 
 /// What bounds one instance.
@@ -43,6 +53,13 @@ pub struct Limits {
     /// exceeds it too.
     #[schemars(with = "String")]
     pub max_buffer: ByteSize,
+    /// The records that are pending in Redis, with their answers, for all instances together. Past it, records that wait
+    /// stay in memory, and intake stops once they fill `max_records` or `max_buffer`.
+    #[schemars(with = "String")]
+    pub max_pending: ByteSize,
+    /// The index by which unchanged records are told without loading their keys, at about 40 to 80 bytes a key.
+    #[schemars(with = "String")]
+    pub max_index: ByteSize,
     /// A larger record is dead.
     #[schemars(with = "String")]
     pub max_record: ByteSize,
@@ -65,6 +82,8 @@ impl Default for Limits {
             max_keys: 50_000,
             max_records: 5000,
             max_buffer: ByteSize::mib(64),
+            max_pending: ByteSize::mib(256),
+            max_index: ByteSize::mib(160),
             max_record: ByteSize::mib(4),
             max_cache: ByteSize::mib(64),
             max_dead_letters: 100_000,

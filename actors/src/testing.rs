@@ -11,12 +11,13 @@ use async_trait::async_trait;
 use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::live::ruleset::Ruleset;
 use crate::memory::MemoryStore;
-use crate::pipeline::{Core, Ports};
+use crate::pipeline::{self, Ports};
 use crate::port::{self, *};
-use crate::rules::Rules;
-use crate::rules::spec::RulesSpec;
-use crate::ruleset::Ruleset;
+use crate::rules::spec::{Invalid, RulesSpec};
+use crate::rules::{CompileContext, Rules};
+use crate::services::Services;
 use crate::settings::{Endpoint, Limits, Settings};
 
 pub const COLORS: &str = r#"
@@ -80,6 +81,7 @@ pub fn settings(rules: &str) -> Settings {
         endpoints: [("api".into(), Endpoint { timeout: Duration::from_secs(86_400), ..Endpoint::at("http://unused") })]
             .into(),
         limits: Limits { threads: Some(0), ..Limits::default() },
+        clock: Clock::starting_at(chrono::DateTime::from_timestamp(1_800_000_000, 0).unwrap()),
         ..Settings::default()
     }
 }
@@ -157,16 +159,20 @@ impl Source for FakeSource {
     async fn close(&self) {}
 }
 
-pub fn core(settings: Settings, store: &MemoryStore, source: Arc<FakeSource>) -> Arc<Core> {
-    core_with_calls(settings, store, source).0
+pub fn services(settings: Settings, store: &MemoryStore, source: Arc<FakeSource>) -> Arc<Services> {
+    services_with_calls(settings, store, source).0
 }
 
 /// Its API's calls come to the test, which answers them or not.
-pub fn core_with_calls(settings: Settings, store: &MemoryStore, source: Arc<FakeSource>) -> (Arc<Core>, Inbox<Call>) {
+pub fn services_with_calls(
+    settings: Settings,
+    store: &MemoryStore,
+    source: Arc<FakeSource>,
+) -> (Arc<Services>, Inbox<Call>) {
     let (store, blockers, (sender, calls)) = (Arc::new(store.clone()), Default::default(), mpsc::unbounded_channel());
     let api: ApiFactory = Arc::new(move |_| Rc::new(Probe(sender.clone())));
     let ports = Ports { source, control: None, store, sinks: Vec::new(), api: Some(api), blockers, on_dead: None };
-    (Arc::new(Core::new(settings, &ports, 1).unwrap()), Inbox(calls))
+    (Arc::new(pipeline::services(settings, &ports, 1).unwrap()), Inbox(calls))
 }
 
 type Script = Box<dyn Fn(&str, usize) -> (u64, Result<HttpResponse, TransportError>)>;
@@ -230,6 +236,17 @@ pub fn echo(call: Call) {
 }
 
 /// Compiles `rules` as Control would.
-pub fn ruleset(core: &Core, rules: &RulesSpec) -> Arc<Ruleset> {
-    Arc::new(Ruleset::new(Rules::compile(rules, &core.setting).unwrap(), &core.setting.endpoints, None, &core.metrics))
+pub fn ruleset(services: &Services, rules: &RulesSpec) -> Arc<Ruleset> {
+    Arc::new(Ruleset::new(Rules::compile(rules, &services.context).unwrap(), None, &services.metrics, 0))
+}
+
+pub fn context(settings: &Settings) -> CompileContext {
+    pipeline::context(settings).unwrap()
+}
+
+/// Compiles `rules` under [`settings`], once `change` has had its way with them.
+pub fn compile_with(rules: &str, change: impl FnOnce(&mut Settings)) -> Result<Rules, Invalid> {
+    let mut settings = settings(rules);
+    change(&mut settings);
+    pipeline::compile(&settings)
 }

@@ -17,11 +17,12 @@ use actix_web::middleware::DefaultHeaders;
 use actix_web::{App, HttpServer, web};
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::pipeline::Pipeline;
-use sluicebox_actors::view::Status;
+use sluicebox_actors::view::{Role, Status};
 
 use self::failure::Failure;
 use self::route::Route;
 use crate::config::{AdminSection, Config};
+use crate::connector::redis::STANDING_BY;
 use crate::watch::list_blockers;
 
 const CONTENT_POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
@@ -38,6 +39,11 @@ impl Instance {
         self.pipeline.get().map(Pipeline::status).unwrap_or_else(|| Status {
             name: self.config.sections.name.clone(),
             gate_reason: "starting".into(),
+            role: if self.blockers.list().iter().any(|blocker| blocker.subject == STANDING_BY) {
+                Role::Standby
+            } else {
+                Role::Starting
+            },
             blocked: self.blockers.list(),
             ..Status::default()
         })

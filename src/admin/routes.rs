@@ -148,7 +148,7 @@ async fn set_rules(call: Call<RulesSpec, RulesQuery>) -> Outcome<Json<RulesReply
 }
 
 async fn rollback(call: Call) -> Outcome<Json<RulesView>> {
-    Ok(Json(call.pipeline()?.rollback().await?))
+    Ok(Json(call.pipeline()?.rollback(None, None).await?))
 }
 
 async fn explain(call: Call) -> Outcome<Json<Explanation>> {

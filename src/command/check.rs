@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use sluicebox_actors::pipeline;
 
 use super::process::say;
 use super::table::table;
@@ -12,7 +13,7 @@ use crate::connector::probe;
 #[derive(clap::Args)]
 pub struct Options {
     config: PathBuf,
-    /// Also try every server, topic and credential. It reads no record, writes nothing and makes none of the calls
+    /// Also try every server, topic and credential. It reads no record, removes what it writes, and makes none of the calls
     #[arg(long)]
     connect: bool,
 }
@@ -21,6 +22,7 @@ pub async fn run(options: Options) -> Result<()> {
     let config = Config::load(&options.config)?;
     let scale = format!("{:?}", config.scale).to_lowercase();
     say(format!("{} is valid. Its scale is \"{scale}\".", options.config.display()))?;
+    say(format!("For a new pipeline, coalescing is {}.", pipeline::check(&config.settings())?.coalescing))?;
     if !options.connect {
         return Ok(());
     }

@@ -37,7 +37,12 @@ pub async fn run(options: Options) -> Result<()> {
     if let Some(path) = options.file {
         let source = &config.sections.source;
         let key = options.key.or(source.key().map(Into::into));
-        config.sections.source = SourceSection::File { path, key, envelope: source.format().envelope };
+        config.sections.source = SourceSection::File {
+            path,
+            key,
+            version: source.version().map(Into::into),
+            envelope: source.format().envelope,
+        };
         let checked = pipeline::check(&config.settings())
             .map_err(|invalid| ConfigError(format!("--key: {}", invalid.message)))?;
         if checked.needs_key && checked.key_from_message {

@@ -10,8 +10,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::json;
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::memory::MemoryStore;
-use sluicebox_actors::pipeline::Pipeline;
-use sluicebox_actors::port::{DeadLetter, Store};
+use sluicebox_actors::pipeline::{self, Pipeline};
+use sluicebox_actors::port::{DataType, DeadLetter, Store};
+use sluicebox_actors::settings::Settings;
 use tokio::time::sleep;
 
 use super::process::Signals;
@@ -70,15 +71,14 @@ async fn start(config: &Config, blockers: &Blockers) -> Result<Pipeline> {
             blockers.log();
         }
     };
-    let (store, is_cluster) = tokio::select! {
-        opened = open_store(config, blockers) => opened?,
+    let mut settings = config.settings();
+    let store = tokio::select! {
+        opened = open_store(config, &mut settings, blockers) => opened?,
         never = log_blockers => never,
     };
     #[cfg(feature = "google")]
     crate::connector::probe::tables(config).await.context("refusing to start")?;
 
-    let mut settings = config.settings();
-    settings.hash_tags = is_cluster;
     let mut ports = wire::ports(config, store, blockers).map_err(|invalid| config.locate(invalid))?;
     if config.sections.source.is_file() {
         // Nobody is there to empty the stream, and the letters are printed anyway.
@@ -88,14 +88,19 @@ async fn start(config: &Config, blockers: &Blockers) -> Result<Pipeline> {
     Ok(Pipeline::start(settings, ports).map_err(|invalid| config.locate(invalid))?)
 }
 
-/// The store, and whether it is a Cluster. Waits for as long as Redis is down.
-async fn open_store(config: &Config, blockers: &Blockers) -> Result<(Arc<dyn Store>, bool)> {
-    let Some(settings) = &config.sections.redis else { return Ok((Arc::new(MemoryStore::default()), false)) };
-    let store = RedisStore::new(&config.sections.name, settings);
+/// Adds to `settings` what the server can do. Waits for as long as Redis is down, or an earlier release is at work on it.
+async fn open_store(config: &Config, settings: &mut Settings, blockers: &Blockers) -> Result<Arc<dyn Store>> {
+    let Some(section) = &config.sections.redis else { return Ok(Arc::new(MemoryStore::default())) };
+    let store = RedisStore::new(&config.sections.name, section);
     let store = store.map_err(|invalid| config.locate(within(&["redis"], invalid)))?;
     let facts = blockers.persist("redis", || store.inspect()).await;
     facts.refusal.map_or(Ok(()), |refusal| Err(anyhow!(refusal))).context("refusing to start")?;
-    Ok((Arc::new(store), facts.cluster))
+    settings.hash_tags = facts.cluster;
+    settings.missing_types.extend((!facts.has_vector_sets).then_some(DataType::Vset));
+    // Refused before the switch, which an earlier release could not come back from.
+    pipeline::compile(settings).map_err(|invalid| config.locate(invalid))?;
+    store.switch_format(blockers, || pipeline::upgrade(settings, &store)).await;
+    Ok(Arc::new(store))
 }
 
 fn print_dead(letter: &DeadLetter) {

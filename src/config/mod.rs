@@ -94,6 +94,9 @@ fn settings(sections: &Sections) -> Settings {
     Settings {
         name: sections.name.clone(),
         key: sections.source.key().map(Into::into),
+        version: sections.source.version().map(Into::into),
+        has_sinks: !sections.sinks.is_empty(),
+        is_finite: sections.source.is_file(),
         rules: sections.rules.clone(),
         endpoints: sections.endpoints.clone(),
         limits: sections.limits.clone(),

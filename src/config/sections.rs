@@ -63,6 +63,8 @@ pub enum SourceSection {
         oauth2: Option<OAuth2>,
         /// An expression. Default: the message's own key.
         key: Option<String>,
+        /// An expression: a number or a time that orders a key's records. Default: offsets and timestamps.
+        version: Option<String>,
         /// Where a new pipeline begins: `earliest` (the default), `latest` or an RFC 3339 time.
         #[serde(default)]
         #[schemars(with = "String")]
@@ -82,6 +84,8 @@ pub enum SourceSection {
         endpoint: Option<String>,
         /// An expression. Default: the message's ordering key.
         key: Option<String>,
+        /// An expression: a number or a time that orders a key's records. Default: offsets and timestamps.
+        version: Option<String>,
         /// Default: `partitioned` if there is no `key` and the rules need none, else `single`.
         scale: Option<Scale>,
         #[serde(default)]
@@ -94,6 +98,8 @@ pub enum SourceSection {
         path: PathBuf,
         /// An expression.
         key: Option<String>,
+        /// An expression: a number or a time that orders a key's records. Default: offsets and timestamps.
+        version: Option<String>,
         envelope: Option<Envelope>,
     },
 }
@@ -217,6 +223,14 @@ impl SourceSection {
             Self::Kafka { key, .. } | Self::File { key, .. } => key.as_deref(),
             #[cfg(feature = "google")]
             Self::PubSub { key, .. } => key.as_deref(),
+        }
+    }
+
+    pub fn version(&self) -> Option<&str> {
+        match self {
+            Self::Kafka { version, .. } | Self::File { version, .. } => version.as_deref(),
+            #[cfg(feature = "google")]
+            Self::PubSub { version, .. } => version.as_deref(),
         }
     }
 

@@ -108,7 +108,9 @@ async fn subscription(section: &SubscriptionSection) -> Finding {
 
 async fn redis(config: &Config, section: &RedisSettings) -> Finding {
     let mistake = |invalid| Unavailable(config.locate(invalid).0);
-    let facts = RedisStore::new(&config.sections.name, section).map_err(mistake)?.probe().await?;
+    let kinds: Vec<_> =
+        sluicebox_actors::pipeline::compile(&config.settings()).map_err(mistake)?.data_types().collect();
+    let facts = RedisStore::new(&config.sections.name, section).map_err(mistake)?.probe(&kinds).await?;
     pipeline::check(&Settings { hash_tags: facts.cluster, ..config.settings() }).map_err(mistake)?;
     Ok(format!("the {} runs scripts and will not evict state", if facts.cluster { "Cluster" } else { "server" }))
 }

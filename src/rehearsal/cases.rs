@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value, json};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{Batch, HttpResponse, Message, Offset, Source};
+use sluicebox_actors::port::{Batch, DataType, HttpResponse, Message, Offset, Source};
 use sluicebox_actors::rules::request::Request;
 use sluicebox_actors::rules::spec::{Invalid, RulesSpec, suggest};
 
@@ -221,7 +221,8 @@ fn observe(
         (call.clone(), sent)
     };
     let mut redis = json!({});
-    for ((key, field), bytes) in rehearsal.store.values() {
+    for (target, bytes) in rehearsal.store.values() {
+        let (key, field) = (target.name.as_str(), (target.kind != DataType::String).then_some(target.part.as_str()));
         let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
         let value = text.map_or_else(|| format!("base64:{}", STANDARD.encode(&bytes)), Into::into);
         *field.iter().fold(&mut redis[key], |hash, field| &mut hash[field]) = value.into();

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use sluicebox_actors::pipeline::{self, Error};
 use sluicebox_actors::port::{Batch, HttpResponse, Message, Sink, Source};
 use sluicebox_actors::rules::Rules;
-use sluicebox_actors::rules::input::{Delivery, Owner};
+use sluicebox_actors::rules::input::Delivery;
 use sluicebox_actors::rules::request::Request;
 use sluicebox_actors::rules::spec::{CallSpec, RulesSpec, WriteSpec};
 use sluicebox_actors::settings::Settings;
@@ -113,7 +113,7 @@ fn overtakable(rules: &Rules, messages: &[Message]) -> u64 {
     // By key: the one partition of all its later records, or `None` if they have several.
     let mut later = HashMap::new();
     let is_overtakable = |message: &&Message| {
-        let (Owner::Key(key), _) = rules.admit((*message).clone(), Delivery::Stream) else { return false };
+        let (Some(key), _) = rules.admit((*message).clone(), Delivery::Stream) else { return false };
         let only = later.entry(key).or_insert(Some(message.origin.partition));
         only.take_if(|only| *only != message.origin.partition);
         only.is_none()

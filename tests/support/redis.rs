@@ -1,10 +1,11 @@
 //! Real Redis servers on free loopback ports: alone, behind Sentinel, as a Cluster, or with TLS and an ACL user.
 
-use std::fs;
-use std::net::{TcpListener, TcpStream};
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU16, Ordering};
+use std::{env, fs, thread};
 
 use redis::cluster::ClusterClient;
 use redis::{Client, Cmd, FromRedisValue, RedisResult};
@@ -12,6 +13,15 @@ use tempfile::TempDir;
 
 use super::certificates::Certificates;
 use super::eventually;
+
+/// `tests/redis-versions` names other servers than the system's.
+static PROGRAM: LazyLock<String> = LazyLock::new(|| env::var("SLUICEBOX_TEST_REDIS").unwrap_or("redis-server".into()));
+
+/// Whether the servers are Redis 6, which lacks some commands and settings.
+pub static IS_REDIS_6: LazyLock<bool> = LazyLock::new(|| {
+    let version = Command::new(&*PROGRAM).arg("--version").output().expect("redis-server is missing");
+    String::from_utf8_lossy(&version.stdout).contains("v=6.")
+});
 
 /// One `redis-server`, killed when dropped. It saves only when told to.
 pub struct Redis {
@@ -125,7 +135,7 @@ impl Drop for Redis {
 fn spawn(dir: &TempDir) -> Child {
     let config = fs::read_to_string(dir.path().join("redis.conf")).unwrap();
     let flags: &[&str] = if config.contains("sentinel monitor") { &["--sentinel"] } else { &["--save", ""] };
-    let mut command = Command::new("redis-server");
+    let mut command = Command::new(&*PROGRAM);
     command.arg("redis.conf").args(flags).current_dir(dir).stdin(Stdio::null());
     command.spawn().expect("redis-server is missing: tests/run installs it")
 }
@@ -185,9 +195,9 @@ pub struct RedisCluster {
 impl RedisCluster {
     pub fn start() -> Self {
         let mut cluster = Self { nodes: Vec::new() };
-        for (first, last) in [("0", "5460"), ("5461", "10922"), ("10923", "16383")] {
-            let node = cluster.join();
-            node.run(&["CLUSTER", "ADDSLOTSRANGE", first, last]);
+        for (first, last) in [(0, 5460), (5461, 10922), (10923, 16383)] {
+            let slots: Vec<u16> = (first..=last).collect();
+            redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots).exec(&mut cluster.join().connection()).unwrap();
         }
         let is_ok = |node: &Redis| node.query::<String>(&["CLUSTER", "INFO"]).contains("cluster_state:ok");
         eventually("the Cluster serves every slot", || cluster.nodes.iter().all(is_ok));
@@ -199,8 +209,12 @@ impl RedisCluster {
         let mut bus = 0;
         let node = Redis::launch(|| {
             bus = free_port();
-            format!("cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 2000\nrepl-diskless-sync-delay 0")
+            let bus = if *IS_REDIS_6 { String::new() } else { format!("cluster-port {bus}") };
+            format!("cluster-enabled yes\n{bus}\ncluster-node-timeout 2000\nrepl-diskless-sync-delay 0")
         });
+        if *IS_REDIS_6 {
+            bus = node.port + 10_000;
+        }
         for other in &self.nodes {
             other.run(&["CLUSTER", "MEET", "127.0.0.1", &node.port.to_string(), &bus.to_string()]);
         }
@@ -218,6 +232,54 @@ impl RedisCluster {
         let client = ClusterClient::new(self.nodes.iter().map(Redis::url)).unwrap();
         Cmd::new().arg(words).query(&mut client.get_connection().unwrap()).unwrap()
     }
+}
+
+/// A stand-in for a sharded service behind one address: a Cluster of one node, which refuses scripts that span slots,
+/// behind a proxy that calls it standalone.
+pub struct RedisSharded {
+    pub port: u16,
+    pub node: Redis,
+}
+
+impl RedisSharded {
+    pub fn start() -> Self {
+        let mut cluster = RedisCluster { nodes: Vec::new() };
+        cluster.join();
+        let node = cluster.nodes.remove(0);
+        let slots: Vec<u16> = (0..16_384).collect();
+        redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots).exec(&mut node.connection()).unwrap();
+        eventually("it serves every slot", || node.query::<String>(&["CLUSTER", "INFO"]).contains("cluster_state:ok"));
+        let port = relay(node.port, |reply| {
+            let (said, says) = (&b"mode\r\n$7\r\ncluster"[..], &b"mode\r\n$10\r\nstandalone"[..]);
+            match reply.windows(said.len()).position(|bytes| bytes == said) {
+                Some(at) => [&reply[..at], says, &reply[at + said.len()..]].concat(),
+                None => reply.to_vec(),
+            }
+        });
+        Self { port, node }
+    }
+}
+
+/// A loopback port that leads to `upstream`, and passes each piece of its replies through `change`.
+pub fn relay(upstream: u16, change: fn(&[u8]) -> Vec<u8>) -> u16 {
+    fn pump(mut from: TcpStream, mut to: TcpStream, change: fn(&[u8]) -> Vec<u8>) {
+        let (mut buffer, _) = (vec![0; 64 << 10], to.set_nodelay(true));
+        while let Ok(length @ 1..) = from.read(&mut buffer)
+            && to.write_all(&change(&buffer[..length])).is_ok()
+        {}
+        let _ = to.shutdown(Shutdown::Both);
+    }
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    thread::spawn(move || {
+        for client in listener.incoming().flatten() {
+            let Ok(server) = TcpStream::connect(("127.0.0.1", upstream)) else { return };
+            let (requests, replies) = (client.try_clone().unwrap(), server.try_clone().unwrap());
+            thread::spawn(move || pump(requests, server, <[u8]>::to_vec));
+            thread::spawn(move || pump(replies, client, change));
+        }
+    });
+    port
 }
 
 /// A server with a TLS port under a private CA, and one ACL user. `server` reaches its plain port, as `default`.

@@ -13,7 +13,7 @@ pub struct Command {
     pub gate: Option<Gate>,
     pub rules: Option<RulesSpec>,
     /// What was wrong with the message.
-    pub complaint: Option<String>,
+    pub error: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -25,14 +25,14 @@ struct Object {
 
 impl Command {
     pub fn invalid(why: impl std::fmt::Display) -> Self {
-        Self { complaint: Some(format!("{why}, and changes nothing")), ..Self::default() }
+        Self { error: Some(format!("{why}, and changes nothing")), ..Self::default() }
     }
 
     /// A mistyped stop must stop and lose nothing, so an unknown word pauses.
     fn word(word: &str) -> Self {
         let gate = Gate::from_word(word);
         let unknown = || format!("`{:.40}` is not ENABLED, PAUSED or DISABLED, so the gate pauses", word);
-        Self { gate: gate.or(Some(Gate::Paused)), rules: None, complaint: gate.is_none().then(unknown) }
+        Self { gate: gate.or(Some(Gate::Paused)), rules: None, error: gate.is_none().then(unknown) }
     }
 
     pub fn parse(payload: &[u8]) -> Self {
@@ -48,7 +48,7 @@ impl Command {
         match serde_json::from_str(text) {
             Ok(Object { state: None, rules: None }) => Self::invalid("it has neither `state` nor `rules`"),
             Ok(Object { state, rules }) => match state.as_deref().map(Self::word).unwrap_or_default() {
-                mistyped @ Self { complaint: Some(_), .. } => mistyped,
+                mistyped @ Self { error: Some(_), .. } => mistyped,
                 command => Self { rules, ..command },
             },
             Err(error) => Self::invalid(format!("it is not a valid command ({error})")),
@@ -62,7 +62,7 @@ mod tests {
 
     fn parse(text: &str) -> (Option<Gate>, bool, bool) {
         let command = Command::parse(text.as_bytes());
-        (command.gate, command.rules.is_some(), command.complaint.is_some())
+        (command.gate, command.rules.is_some(), command.error.is_some())
     }
 
     #[test]

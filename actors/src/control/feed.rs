@@ -8,8 +8,8 @@ use tokio::sync::{Mutex, mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::{CatchUp, Control, Heard};
-use crate::blockers::Blockers;
 use crate::port::{ControlFeed, ControlMessage, Unavailable};
+use crate::status::blockers::Blockers;
 
 pub(super) type Request = (CatchUp, oneshot::Sender<()>);
 

@@ -9,8 +9,7 @@ mod document;
 mod feed;
 #[cfg(test)]
 mod fuzz;
-#[cfg(test)]
-mod tests;
+pub mod mode;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -18,17 +17,18 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use chrono::Utc;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::blockers::one_line;
 use crate::flow::gate::Gate;
-use crate::pipeline::{Core, Error};
-use crate::port::{self, ControlFeed, KeyName, Origin, PortResult, Store, Token, Unavailable};
-use crate::rules::Rules;
+use crate::live::ruleset::Ruleset;
+use crate::port::{self, ControlFeed, DocumentName, Origin, PortResult, Store, Token, Unavailable};
 use crate::rules::spec::{Invalid, RulesSpec};
-use crate::ruleset::Ruleset;
+use crate::services::Services;
+use crate::status::blockers::one_line;
+use crate::status::error::Error;
+use crate::status::view::RulesVersion;
 use command::Command;
-use document::Document;
+use document::{Document, FileRules};
 
 /// How often it looks for commands that reached other instances.
 const POLL: Duration = Duration::from_millis(200);
@@ -40,18 +40,26 @@ pub struct Directive {
     pub gate: Gate,
     /// `None` while this instance cannot run the rules in force.
     pub ruleset: Option<Arc<Ruleset>>,
-    /// Keys whose waiting record is to be made dead.
-    pub abandon: Vec<KeyName>,
 }
 
 #[derive(Message)]
 #[rtype(result = "Result<(), Error>")]
 pub enum Request {
     SetGate(Gate),
-    SetRules(Box<RulesSpec>),
-    Rollback,
-    Abandon(KeyName),
+    /// Each is refused if a version is `expected`, and another is in force.
+    SetRules {
+        rules: Box<RulesSpec>,
+        expected: Option<u64>,
+    },
+    /// To the named version, or else to before the latest change that is not undone yet.
+    Rollback {
+        to: Option<u64>,
+        expected: Option<u64>,
+    },
 }
+
+/// The rules in force, for those who only read them. `None` while this instance cannot run them.
+pub type RulesInForce = watch::Receiver<Option<Arc<Ruleset>>>;
 
 /// Answered once every command given before some records has been passed on as a [`Directive`].
 #[derive(Message)]
@@ -82,7 +90,7 @@ struct Heard(Vec<(Origin, Vec<u8>)>);
 struct Poll;
 
 pub struct Control {
-    core: Arc<Core>,
+    services: Arc<Services>,
     ingest: Recipient<Directive>,
     has_feed: bool,
     /// Asks the feed's task to catch up.
@@ -90,7 +98,7 @@ pub struct Control {
     stop: Option<oneshot::Sender<oneshot::Sender<()>>>,
     /// The document, and its version in the store. `None` until the feed has been read to its end.
     known: Option<(Token, Rc<Document>)>,
-    ruleset: Option<Arc<Ruleset>>,
+    ruleset: watch::Sender<Option<Arc<Ruleset>>>,
 }
 
 impl Actor for Control {
@@ -98,15 +106,21 @@ impl Actor for Control {
 }
 
 impl Control {
-    pub fn start(core: Arc<Core>, feed: Option<Box<dyn ControlFeed>>, ingest: Recipient<Directive>) -> Addr<Self> {
-        Self::create(|ctx| {
+    pub fn start(
+        services: Arc<Services>,
+        feed: Option<Box<dyn ControlFeed>>,
+        ingest: Recipient<Directive>,
+    ) -> (Addr<Self>, RulesInForce) {
+        let (ruleset, in_force) = watch::channel(None);
+        let control = Self::create(|ctx| {
             let (catch_up, requests) = mpsc::unbounded_channel();
             let (stop, stopped) = oneshot::channel();
             let has_feed = feed.is_some();
-            actix::spawn(feed::listen(feed, requests, stopped, ctx.address(), core.blockers.clone()));
+            actix::spawn(feed::listen(feed, requests, stopped, ctx.address(), services.blockers.clone()));
             ctx.notify_later(Poll, POLL);
-            Self { core, ingest, has_feed, catch_up, stop: Some(stop), known: None, ruleset: None }
-        })
+            Self { services, ingest, has_feed, catch_up, stop: Some(stop), known: None, ruleset }
+        });
+        (control, in_force)
     }
 
     /// Stores what `change` makes of the latest document, and adopts the result.
@@ -114,19 +128,29 @@ impl Control {
     where
         F: Fn(&mut Document) -> T + 'static,
     {
-        let (core, known) = (self.core.clone(), self.known.clone());
+        let (services, known) = (self.services.clone(), self.known.clone());
         let swap = async move {
             let is_first = known.is_none();
             let change = |document: &mut Document| {
-                if is_first {
-                    document.load_file(&core.settings.rules, Utc::now());
-                }
-                change(document)
+                let loaded = is_first
+                    .then(|| document.load_file(&services.settings.rules, &services.context, services.clock.now()));
+                (loaded, change(document))
             };
-            swap(&*core.store, known.unwrap_or_default(), change).await
+            swap(&*services.store, known.unwrap_or_default(), change).await
         };
         swap.into_actor(self).map(|swapped, control, _| {
-            let (token, document, result) = swapped?;
+            let (token, document, (loaded, result)) = swapped?;
+            match loaded {
+                Some(Err(invalid)) => {
+                    control.services.ended.send_replace(Some(Err(invalid.to_string())));
+                    return Ok(result);
+                }
+                Some(Ok(FileRules::Outdated)) => tracing::warn!(
+                    "the file's rules were loaded before and a later file has replaced them, so they are not applied; \
+                    to return to them, use `sluicebox ctl rules set`"
+                ),
+                Some(Ok(FileRules::Current)) | None => {}
+            }
             control.adopt(token, document);
             Ok(result)
         })
@@ -144,31 +168,43 @@ impl Control {
         if before.as_ref().is_none_or(|before| before.gate != document.gate) {
             tracing::info!("the gate is {gate}: {}", one_line(&reason));
         }
-        if let Some(live) =
-            document.history.first().filter(|live| before.as_ref().is_none_or(|b| b.history.first() != Some(live)))
-        {
-            let compiled = Rules::compile(&live.rules, &self.core.setting);
-            let complaint = compiled
-                .as_ref()
-                .err()
-                .map(|invalid| format!("this instance cannot run version {}: {invalid}", live.version));
-            self.core.blockers.update("rules", complaint);
-            let ruleset = |rules| {
-                Arc::new(Ruleset::new(rules, &self.core.setting.endpoints, self.ruleset.as_deref(), &self.core.metrics))
-            };
-            self.ruleset = compiled.ok().map(ruleset);
-            tracing::info!("rules version {} is in force (from: {})", live.version, live.from);
+        let is_new = |live: &&RulesVersion| before.as_ref().is_none_or(|before| before.history.first() != Some(live));
+        if let Some(live) = document.history.first().filter(is_new) {
+            self.take_up(live);
         }
         {
-            let mut snapshot = self.core.snapshot.lock();
-            (snapshot.status.gate, snapshot.status.gate_reason, snapshot.status.rules_version) =
-                (gate, reason, document.rules_version());
-            (snapshot.history, snapshot.ruleset) = (document.history.clone(), self.ruleset.clone());
+            let mut snapshot = self.services.snapshot.lock();
+            snapshot.status.gate = gate;
+            snapshot.status.gate_reason = reason;
+            snapshot.status.rules_version = document.rules_version();
+            snapshot.history = document.history.clone();
         }
-        let is_news = |revision: u64| before.as_ref().is_some_and(|before| revision >= before.revision);
-        let abandon = document.abandoned.iter().filter(|(revision, _)| is_news(*revision)).map(|(_, key)| key.clone());
-        self.ingest.do_send(Directive { gate, ruleset: self.ruleset.clone(), abandon: abandon.collect() });
+        self.ingest.do_send(Directive { gate, ruleset: self.ruleset.borrow().clone() });
     }
+
+    fn take_up(&self, live: &RulesVersion) {
+        let Services { context, blockers, metrics, clock, snapshot, .. } = &*self.services;
+        let compiled = mode::compile(&live.rules, context, Some(live));
+        let error = compiled
+            .as_ref()
+            .err()
+            .map(|invalid| format!("this instance cannot run version {}: {invalid}", live.version));
+        blockers.update("rules", error);
+        let (rules, mode) = compiled.ok().unzip();
+        let coalescing = mode.map(|mode| mode.coalescing);
+        let because = coalescing.as_ref().map(|mode| format!("; coalescing is {mode}")).unwrap_or_default();
+        tracing::info!("rules version {} is in force (from: {}){because}", live.version, live.from);
+        snapshot.lock().status.coalescing = coalescing;
+        let before = self.ruleset.borrow().clone();
+        self.ruleset
+            .send_replace(rules.map(|rules| Arc::new(Ruleset::new(rules, before.as_deref(), metrics, clock.now_ms()))));
+    }
+}
+
+/// The rules that the store says are in force.
+pub async fn stored_rules(store: &dyn Store) -> PortResult<Option<RulesSpec>> {
+    let (_, document, ()) = swap(store, Default::default(), |_| ()).await?;
+    Ok(document.history.first().map(|live| live.rules.clone()))
 }
 
 async fn swap<T>(
@@ -177,7 +213,7 @@ async fn swap<T>(
     change: impl Fn(&mut Document) -> T,
 ) -> PortResult<(Token, Rc<Document>, T)> {
     loop {
-        let (token, text) = store.control(known.0).await?;
+        let (token, text) = store.document(DocumentName::Control, known.0).await?;
         let unreadable = |error| Unavailable(format!("the control document in Redis is unreadable: {error}"));
         let stored = match text {
             Some(text) => Rc::new(serde_json::from_str::<Document>(&text).map_err(unreadable)?),
@@ -192,7 +228,15 @@ async fn swap<T>(
         }
         document.revision += 1;
         let version = Token::fresh();
-        if store.swap_control(token, version, &serde_json::to_string(&document).map_err(unreadable)?).await? {
+        if store
+            .swap_document(
+                DocumentName::Control,
+                token,
+                version,
+                &serde_json::to_string(&document).map_err(unreadable)?,
+            )
+            .await?
+        {
             return Ok((version, Rc::new(document), result));
         }
     }
@@ -207,7 +251,7 @@ impl Handler<Poll> for Control {
             return;
         }
         ctx.wait(self.update(|_| ()).map(|result, control, ctx| {
-            control.core.blockers.update("redis control", result.err().map(|error| error.0));
+            control.services.blockers.update("redis control", result.err().map(|error| error.0));
             ctx.notify_later(Poll, POLL);
         }));
     }
@@ -217,27 +261,23 @@ impl Handler<Heard> for Control {
     type Result = AtomicResponse<Self, PortResult<()>>;
 
     fn handle(&mut self, Heard(messages): Heard, _: &mut Context<Self>) -> Self::Result {
-        let core = self.core.clone();
+        let services = self.services.clone();
         let hear_all = move |document: &mut Document| {
-            let mut complaints = Vec::new();
+            let mut errors = Vec::new();
             for (origin, payload) in &messages {
                 if !document.has_heard(origin) {
-                    let mut command = Command::parse(payload);
-                    if let Some(Err(invalid)) = command.rules.as_ref().map(|rules| Rules::compile(rules, &core.setting))
-                    {
-                        command = Command::invalid(format!("its rules are invalid ({invalid})"));
-                    }
-                    document.hear(*origin, &command, Utc::now());
-                    complaints.push((origin.offset, command.complaint));
+                    let error =
+                        document.hear(*origin, Command::parse(payload), &services.context, services.clock.now());
+                    errors.push((origin.offset, error));
                 }
             }
-            complaints
+            errors
         };
-        AtomicResponse::new(Box::pin(self.update(hear_all).map(|complaints, control, _| {
-            let metrics = &control.core.metrics;
-            for (offset, complaint) in complaints? {
-                if complaint.is_some() { &metrics.control_invalid } else { &metrics.control_applied }.inc();
-                complaint.inspect(|complaint| tracing::warn!("control message {offset}: {}", one_line(complaint)));
+        AtomicResponse::new(Box::pin(self.update(hear_all).map(|errors, control, _| {
+            let metrics = &control.services.metrics;
+            for (offset, error) in errors? {
+                if error.is_some() { &metrics.control_invalid } else { &metrics.control_applied }.inc();
+                error.inspect(|error| tracing::warn!("control message {offset}: {}", one_line(error)));
             }
             Ok(())
         })))
@@ -249,23 +289,33 @@ impl Handler<Request> for Control {
 
     fn handle(&mut self, request: Request, _: &mut Context<Self>) -> Self::Result {
         let refusal = match &request {
-            _ if self.known.is_none() => Some(Error::Unavailable("still starting: see `blocked` in /status".into())),
+            _ if self.known.is_none() => Some(Error::still_starting()),
             Request::SetGate(Gate::Waiting) => {
                 Some(Invalid::new(&["state"], "must be ENABLED, PAUSED or DISABLED").into())
             }
-            Request::SetRules(rules) => Rules::compile(rules, &self.core.setting).err().map(Error::from),
             _ => None,
         };
         if let Some(refusal) = refusal {
             return AtomicResponse::new(Box::pin(fut::ready(Err(refusal))));
         }
+        let services = self.services.clone();
         let change = move |document: &mut Document| {
+            let (version, now) = (document.rules_version(), services.clock.now());
             match &request {
                 Request::SetGate(gate) => document.set_gate(*gate, "set through the admin API".into()),
-                Request::SetRules(rules) => document.set_rules(RulesSpec::clone(rules), "api", Utc::now()),
-                Request::Abandon(key) => document.abandon(key.clone()),
-                Request::Rollback if document.roll_back(Utc::now()) => {}
-                Request::Rollback => return Err(Error::Conflict("there are no earlier rules".into())),
+                Request::SetRules { expected: Some(seen), .. } | Request::Rollback { expected: Some(seen), .. }
+                    if *seen != version =>
+                {
+                    return Err(Error::Conflict(format!(
+                        "version {version} of the rules is in force, not version {seen}"
+                    )));
+                }
+                Request::SetRules { rules, .. } => document.set_rules(rules, "api", &services.context, now)?,
+                Request::Rollback { to, .. } if document.roll_back(*to, now) => {}
+                Request::Rollback { to: None, .. } => return Err(Error::Conflict("there are no earlier rules".into())),
+                Request::Rollback { to: Some(to), .. } => {
+                    return Err(Error::NotFound(format!("the history has no version {to}")));
+                }
             }
             Ok(())
         };

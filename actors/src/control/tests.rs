@@ -27,7 +27,7 @@ impl ControlFeed for Feed {
 }
 
 struct Instance {
-    core: Arc<Core>,
+    services: Arc<Services>,
     control: Addr<Control>,
     ingest: Inbox<Directive>,
     feed: mpsc::UnboundedSender<ControlMessage>,
@@ -35,14 +35,14 @@ struct Instance {
 
 impl Instance {
     fn start(store: &MemoryStore, rules: &str, backlog: &[&str]) -> Self {
-        Self::on(core(settings(rules), store, FakeSource::new()), backlog)
+        Self::on(services(settings(rules), store, FakeSource::new()), backlog)
     }
 
-    fn on(core: Arc<Core>, backlog: &[&str]) -> Self {
+    fn on(services: Arc<Services>, backlog: &[&str]) -> Self {
         let ((feed, messages), (recipient, ingest)) = (mpsc::unbounded_channel(), probe());
         let instance = Self {
-            control: Control::start(core.clone(), Some(Box::new(Feed(messages, Instant::now()))), recipient),
-            core,
+            control: Control::start(services.clone(), Some(Box::new(Feed(messages, Instant::now()))), recipient),
+            services,
             ingest,
             feed,
         };
@@ -67,7 +67,7 @@ impl Instance {
 
     async fn rules(&self) -> (u64, Option<String>) {
         pass(1000).await;
-        let snapshot = self.core.snapshot.lock();
+        let snapshot = self.services.snapshot.lock();
         (snapshot.status.rules_version, snapshot.history[0].rules.filter.clone())
     }
 }
@@ -107,7 +107,7 @@ fn bad_messages_are_counted_and_a_mistyped_word_pauses() {
         let mut instance = Instance::start(&MemoryStore::default(), "", &backlog);
         assert_eq!(instance.gates().await, [Gate::Enabled]);
         instance.publish(1, 3, "DISABELD");
-        assert_eq!((instance.gates().await, instance.core.metrics.control_invalid.get()), (vec![Gate::Paused], 3));
+        assert_eq!((instance.gates().await, instance.services.metrics.control_invalid.get()), (vec![Gate::Paused], 3));
     });
 }
 
@@ -157,7 +157,8 @@ fn live_rules_stay_until_the_file_changes_and_roll_back() {
             assert_eq!(instance.rules().await, expected);
         }
         assert!(matches!(instance.ask(Request::Rollback).await, Err(Error::Conflict(_))));
-        let history = Vec::from_iter(instance.core.snapshot.lock().history.iter().map(|version| version.from.clone()));
+        let history =
+            Vec::from_iter(instance.services.snapshot.lock().history.iter().map(|version| version.from.clone()));
         assert_eq!(history, ["rollback to version 1", "rollback to version 2", "file", "api", "file"]);
     });
 }
@@ -177,11 +178,11 @@ fn an_instance_that_lacks_an_endpoint_holds_and_says_why() {
     run(async {
         let (store, mut bare) = (MemoryStore::default(), settings(""));
         bare.endpoints.clear();
-        let mut lacking = Instance::on(core(bare, &store, FakeSource::new()), &[]);
+        let mut lacking = Instance::on(services(bare, &store, FakeSource::new()), &[]);
         assert!(lacking.ingest.next().await.ruleset.is_some());
         let _other = Instance::start(&store, COLORS, &[]);
         assert!(lacking.ingest.next().await.ruleset.is_none());
-        assert!(lacking.core.blockers.list()[0].cause.contains("there is no endpoint `api`"));
+        assert!(lacking.services.blockers.list()[0].cause.contains("there is no endpoint `api`"));
     });
 }
 

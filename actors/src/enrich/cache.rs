@@ -8,8 +8,10 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::Reply;
-use crate::rules::request::Response;
+use crate::rules::call::Call;
+use crate::rules::json;
+use crate::rules::request::{Request, Response};
+use crate::state::effects::Reply;
 
 const ENTRY_OVERHEAD_BYTES: usize = 256;
 
@@ -33,6 +35,7 @@ struct Entry {
     asker: u64,
 }
 
+#[derive(Clone, Copy)]
 pub struct Lookup {
     pub request: u128,
     /// The key that asks.
@@ -40,6 +43,13 @@ pub struct Lookup {
     pub max_age: Duration,
     /// Fetch whatever the cache holds, and replace it.
     pub refresh: bool,
+}
+
+impl Lookup {
+    pub fn new(call: &Call, request: &Request, asker: u64, refresh: bool) -> Self {
+        let request = json::combine(call.definition, request.digest());
+        Self { request, asker, max_age: call.cache.unwrap_or_default(), refresh }
+    }
 }
 
 impl Cache {
@@ -57,7 +67,7 @@ impl Cache {
                 let mut state = self.state.lock();
                 let fresh = state.entries.get(&lookup.request).filter(|entry| entry.stored.elapsed() < lookup.max_age);
                 if let Some(entry) = fresh {
-                    return (Ok(entry.response.clone()), true);
+                    return (Reply::Answer(entry.response.clone()), true);
                 }
                 let Some(followers) = state.in_flight.get_mut(&lookup.request) else {
                     state.in_flight.insert(lookup.request, Vec::new());
@@ -69,11 +79,11 @@ impl Cache {
                 answer
             };
             if let Ok(response) = answer.await {
-                return (Ok(response), true);
+                return (Reply::Answer(response), true);
             }
         }
         let reply = fetch.await;
-        if let Ok(response) = &reply {
+        if let Reply::Answer(response) = &reply {
             self.insert(&lookup, response.clone());
             lead.iter_mut().for_each(|lead| lead.response = Some(response.clone()));
         }
@@ -90,6 +100,14 @@ impl Cache {
             let Some((&oldest, _)) = state.entries.peek_lru() else { break };
             state.remove(oldest);
         }
+    }
+
+    pub fn has(&self, lookup: &Lookup) -> bool {
+        self.state.lock().entries.peek(&lookup.request).is_some_and(|entry| entry.stored.elapsed() < lookup.max_age)
+    }
+
+    pub fn remove(&self, lookup: &Lookup) {
+        self.state.lock().remove(lookup.request);
     }
 
     /// Drops every answer that was fetched for this key.

@@ -1,174 +1,130 @@
-//! The one path that every request takes: its turn, a place, the pace, an attempt, and the judgement of a failure.
+//! The one path that every request takes: the queue, a permit, the rate limits, and one attempt.
+//!
+//! Each permit has a worker, which goes from one request straight to the next while its memory and its connection are
+//! still in the processor's cache.
 
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout_at};
 
-use super::batch::Batcher;
 use super::limiter::Permit;
-use super::line::RequestQueue;
-use super::{ReplyCallback, SharedEndpoint, Traffic};
-use crate::blockers::backoff;
-use crate::flow::health::{Condition, Fault, RetryState};
-use crate::port::{Api, HttpRequest, HttpResponse, TransportError};
-use crate::rules::request::{Request, Response};
-use crate::rules::state::CallFailure;
-use crate::ruleset::LiveCall;
-
-const LONGEST_RETRY_GAP: Duration = Duration::from_secs(2);
-/// After a connection was closed without an answer. They use up no attempt.
-const IMMEDIATE_RETRIES: u32 = 3;
-const QUOTED_REPLY_CHARS: usize = 200;
+use super::queue::{Items, RequestQueue};
+use super::{OnTheWire, ReplyCallback, ReplyTo, Session, SharedEndpoint, StartCall};
+use crate::flow::health::Condition;
+use crate::port::Api;
+use crate::state::effects::{CallResult, Reply};
 
 pub(super) struct Client {
     pub api: Rc<dyn Api>,
     pub endpoint: Arc<SharedEndpoint>,
+    pub session: Arc<Session>,
     pub thread: usize,
-    pub traffic: Arc<Traffic>,
-    pub reply_to: ReplyCallback,
-    pub line: RequestQueue,
-    pub batcher: Batcher,
+    pub reply_to_key: ReplyCallback,
+    pub queue: RefCell<RequestQueue>,
+    /// A task is fetching permits for what is queued.
+    pub is_dispatching: Cell<bool>,
+    /// Tells that task of a new call, while it waits for a batch to fill.
+    pub pushed: Notify,
 }
-
-#[derive(Clone, Copy)]
-pub(super) struct Outgoing<'a> {
-    pub call: &'a Arc<LiveCall>,
-    /// An error if a batch's items could not be wrapped.
-    pub request: Result<&'a Request, &'a str>,
-    /// Of the first record.
-    pub key: u64,
-    pub records: usize,
-    pub poison: bool,
-    pub idempotency_key: Option<u128>,
-}
-
-pub(super) struct AttemptError {
-    pub fault: Fault,
-    cause: String,
-    is_overload: bool,
-    was_closed: bool,
-}
-
-impl AttemptError {
-    fn new(fault: Fault, cause: String) -> Self {
-        Self { fault, cause, is_overload: false, was_closed: false }
-    }
-}
-
-impl From<AttemptError> for CallFailure {
-    fn from(setback: AttemptError) -> Self {
-        Self { poison: setback.fault == Fault::Transient, cause: setback.cause }
-    }
-}
-
-/// Makes what is wanted of a successful reply, or says why it cannot.
-type Digest<'a, T> = &'a dyn Fn(Response) -> Result<T, String>;
 
 impl Client {
-    /// Returns only with a success, or a failure that is the request's own fault. The first attempt uses `place`, if
-    /// there is one, and a success leaves its own there.
-    pub async fn send<T>(
-        self: &Rc<Self>,
-        outgoing: Outgoing<'_>,
-        digest: Digest<'_, T>,
-        place: &mut Option<Permit>,
-    ) -> Result<T, AttemptError> {
-        let (breaker, metrics) = (&outgoing.call.breaker, &outgoing.call.metrics);
-        let mut retry = RetryState::new(outgoing.key, outgoing.records, self.endpoint.attempts, outgoing.poison);
-        let (mut gaps, mut closings) = (None, 0);
-        loop {
-            let (is_probe, mut permit) = match place.take() {
-                Some(permit) => (false, permit),
-                None => Box::pin(async { (breaker.turn(&retry).await, self.place().await) }).await,
-            };
-            if !is_probe && breaker.condition() != Condition::Up {
-                continue;
-            }
-            if !self.endpoint.pace.is_free() && self.traffic.is_open() {
-                // Boxed, like the other rare waits, to keep a worker small.
-                Box::pin(self.endpoint.pace.wait()).await;
-            }
-            let Some(on_the_wire) = self.traffic.enter() else {
-                drop(permit);
-                return std::future::pending().await;
-            };
-            let (sent_at, started) = (breaker.send(), Instant::now());
-            let result = self.attempt(outgoing).await;
-            metrics.duration.observe(started.elapsed().as_secs_f64());
-            let setback = match result
-                .and_then(|response| digest(response).map_err(|cause| AttemptError::new(Fault::Unusable, cause)))
-            {
-                Ok(response) => {
-                    metrics.succeeded.inc();
-                    breaker.succeeded(sent_at);
-                    permit.coped = Some(true);
-                    *place = Some(permit);
-                    return Ok(response);
-                }
-                Err(setback) => setback,
-            };
-            metrics.failed.inc();
-            // A record that always times out says nothing about the load.
-            if setback.is_overload && (retry.is_untried() || setback.fault == Fault::Throttled) {
-                permit.coped = Some(false);
-            }
-            drop((permit, on_the_wire));
-            closings += u32::from(setback.was_closed);
-            if setback.was_closed && closings <= IMMEDIATE_RETRIES {
-                continue;
-            }
-            if breaker.failed(&mut retry, setback.fault, &setback.cause) {
-                return Err(setback);
-            }
-            if breaker.condition() == Condition::Up {
-                let gap = gaps.get_or_insert_with(|| Box::new(backoff(LONGEST_RETRY_GAP))).next();
-                Box::pin(sleep(gap.unwrap_or_default())).await;
-            }
+    /// A call that has failed before goes in a smaller batch each time, so that it takes ever fewer others with it.
+    pub fn enqueue(self: &Rc<Self>, call: Box<StartCall>) {
+        let max_items = call.live.call.batch.as_ref().map_or(1, |batch| batch.max_items);
+        let history = call.request.history;
+        let is_alone = history.is_suspect
+            || call.request.is_probe
+            || history
+                .first_failed_us
+                .is_some_and(|first| call.request.failures > 1 && call.live.breaker.has_served_since(first));
+        let halvings = call.request.failures.saturating_sub(2).min(usize::BITS - 1);
+        self.enqueue_within(call, if is_alone { 1 } else { (max_items >> halvings).max(1) });
+    }
+
+    pub fn enqueue_within(self: &Rc<Self>, call: Box<StartCall>, max_items: usize) {
+        let is_batched = call.live.call.batch.is_some();
+        self.queue.borrow_mut().push(call, max_items);
+        if !self.is_dispatching.replace(true) {
+            actix::spawn(self.clone().dispatch());
+        } else if is_batched || self.queue.borrow().next_deadline().is_some() {
+            self.pushed.notify_one();
         }
     }
 
-    async fn attempt(&self, outgoing: Outgoing<'_>) -> Result<Response, AttemptError> {
-        let SharedEndpoint { timeout: limit, name, pace, .. } = &*self.endpoint;
-        let request = outgoing.request.map_err(|cause| AttemptError::new(Fault::Permanent, cause.into()))?;
-        let request =
-            HttpRequest { request, accept: &outgoing.call.call.accept, idempotency_key: outgoing.idempotency_key };
-        let response = match timeout(*limit, self.api.send(request)).await {
-            Ok(Ok(response)) => response,
-            Ok(Err(error)) => {
-                let fault =
-                    if matches!(error, TransportError::Unusable(_)) { Fault::Permanent } else { Fault::Transient };
-                let was_closed = matches!(error, TransportError::Closed);
-                return Err(AttemptError {
-                    was_closed,
-                    ..AttemptError::new(fault, format!("endpoint `{name}`: {error}"))
-                });
+    async fn dispatch(self: Rc<Self>) {
+        while self.session.traffic.is_open() {
+            if !self.queue.borrow().is_ready() {
+                let Some(deadline) = self.queue.borrow().next_deadline() else { break };
+                let _ = timeout_at(deadline, self.pushed.notified()).await;
+                continue;
             }
-            Err(_) => {
-                let cause = format!("endpoint `{name}` did not answer within {limit:?}");
-                return Err(AttemptError { is_overload: true, ..AttemptError::new(Fault::Transient, cause) });
+            // One request finds out what requests cost, before many overdraw a limit on that.
+            if self.endpoint.rate.is_blind() && self.endpoint.limiter.load().0 > 0 {
+                sleep(Duration::from_millis(5)).await;
+                continue;
             }
-        };
-        let HttpResponse { status, is_json, retry_after, body } = response;
-        if (200..300).contains(&status) || outgoing.call.call.accept.contains(&status) {
-            return Response::parse(status, is_json, &body).map_err(|cause| AttemptError::new(Fault::Unusable, cause));
+            let permit = self.endpoint.limiter.acquire(self.thread).await;
+            self.session.memory.wait_for_room().await;
+            if self.endpoint.rate.wait().await.is_err() {
+                let queued = self.queue.borrow_mut().take_all();
+                queued.for_each(|call| self.reply(*call, Reply::NotSent));
+            } else if let Some(request) = self.next() {
+                actix::spawn(self.clone().work(request, permit));
+            }
         }
-        let fault = Fault::of_status(status);
-        if let Some(delay) = retry_after.filter(|_| fault != Fault::Permanent) {
-            pace.retry_after(delay);
-        }
-        let detail = match status {
-            300..=399 => ", a redirect, which is not followed".into(),
-            // These replies tend to quote the credentials, in part.
-            401 | 403 => ": check its credentials".into(),
-            _ if body.is_empty() => String::new(),
-            _ => format!(
-                ": {}",
-                String::from_utf8_lossy(&body).trim().chars().take(QUOTED_REPLY_CHARS).collect::<String>()
-            ),
-        };
-        let cause = format!("endpoint `{name}` answered {status}{detail}");
-        Err(AttemptError { is_overload: matches!(status, 429 | 503), ..AttemptError::new(fault, cause) })
+        self.is_dispatching.set(false);
     }
+
+    /// Takes the next request out of the queue, and charges it to the limits. While a call is down only probes go out.
+    fn next(&self) -> Option<Outgoing> {
+        let on_the_wire = self.session.traffic.enter()?;
+        let items = self.queue.borrow_mut().pop(|call| {
+            if call.request.is_probe || call.live.breaker.condition() == Condition::Up {
+                call.progress.mark_sent();
+                return Some(call);
+            }
+            self.reply(*call, Reply::NotSent);
+            None
+        })?;
+        let bytes = items.iter().map(|item| item.body_bytes() + item.request.request.target.len()).sum();
+        Some(Outgoing { charged: self.endpoint.rate.charge(bytes), items, bytes, _on_the_wire: on_the_wire })
+    }
+
+    async fn work(self: Rc<Self>, mut request: Outgoing, mut permit: Permit) {
+        loop {
+            permit.coped = self.attempt(request).await;
+            let is_free = self.endpoint.rate.is_free() && !self.session.memory.is_full();
+            let renewed = if is_free && self.queue.borrow().is_ready() { permit.renew() } else { None };
+            let Some(next) = renewed.and_then(|permit| Some((self.next()?, permit))) else { return };
+            (request, permit) = next;
+        }
+    }
+
+    pub fn reply(&self, call: StartCall, reply: Reply) {
+        let StartCall { live, request, progress, reply_to } = call;
+        match reply_to {
+            ReplyTo::Task(task) => drop(task.send(reply)),
+            ReplyTo::Key(slot) => {
+                if let Reply::Answer(response) = &reply {
+                    live.note_reply(response.body.size());
+                }
+                if let Some(reply) = progress.deliver(reply) {
+                    (self.reply_to_key)(slot, CallResult { id: request.id, input: request.input, reply });
+                }
+            }
+        }
+    }
+}
+
+/// One HTTP request that is about to be sent.
+pub(super) struct Outgoing {
+    pub items: Items,
+    pub bytes: usize,
+    /// The cost that the rate limiter has assumed.
+    pub charged: f64,
+    _on_the_wire: OnTheWire,
 }

@@ -1,4 +1,4 @@
-//! One endpoint's places for requests in flight, shared by all threads.
+//! One endpoint's permits for requests in flight, shared by all threads.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ struct Share {
     waiting: VecDeque<oneshot::Sender<()>>,
 }
 
-/// A place, or a claim to the next one. Dropping it gives either back.
+/// The right to one request in flight, or a claim to the next such right. Dropping it gives either back.
 pub struct Permit {
     limiter: Arc<Limiter>,
     thread: usize,
@@ -81,7 +81,7 @@ impl State {
         }
     }
 
-    /// Free places go to the waiting thread that has fewest, and on a tie to the first one after `giver`.
+    /// Free permits go to the waiting thread that has fewest, and on a tie to the first one after `giver`.
     fn hand_out(&mut self, giver: usize) {
         while self.has_room() {
             let waiting = self.threads.iter_mut().enumerate().filter(|(_, share)| !share.waiting.is_empty());
@@ -96,7 +96,7 @@ impl State {
 }
 
 impl Permit {
-    /// Keeps the place for another request, unless the limit has fallen or a waiting thread has less than its share.
+    /// Keeps the permit for another request, unless the limit has fallen or a waiting thread has less than its share.
     pub fn renew(mut self) -> Option<Self> {
         let mut state = self.limiter.0.lock();
         state.learn(self.coped.take());

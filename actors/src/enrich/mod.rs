@@ -1,75 +1,46 @@
-//! **Enrich** makes the calls to one endpoint from one thread, for one assignment.
+//! **Enrich** makes the requests to one endpoint from one thread, for one assignment.
 //!
-//! It owns that thread's HTTP client. The endpoint's concurrency and pace, the cache and each call's health are
-//! shared with its twins on the other threads. It is bounded by Ingest's budget: every call belongs to an admitted
-//! record. A call ends only with an answer, a failure that is the record's own fault, or its Key's loss of interest.
+//! It owns that thread's HTTP client and its queue of requests. The endpoint's concurrency and rate limits, the cache and
+//! each call's circuit breaker are shared with its twins on the other threads. The queue is bounded by Ingest's budget
+//! and by the room that the Scheduler gives pending keys. It tries each request once: a failure goes back to the key,
+//! with the circuit breaker's judgement, and the key decides when to try again.
 
-mod batch;
-pub(crate) mod breaker;
+mod attempt;
 pub(crate) mod cache;
 mod client;
+pub(crate) mod endpoint;
+pub(crate) mod handle;
 pub mod http;
 mod limiter;
-mod line;
-mod pace;
-#[cfg(test)]
-mod tests;
+mod queue;
+mod rate_limiter;
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
 
 use actix::prelude::*;
-use futures_util::future::{AbortRegistration, Abortable};
-
-use crate::blockers::Blockers;
-use crate::flow::health::Condition;
-use crate::port::{Api, Store};
-use crate::rules::decide::{CallRequest, CallResult};
-use crate::rules::json;
-use crate::rules::request::Response;
-use crate::rules::state::CallFailure;
-use crate::ruleset::LiveCall;
-use crate::settings::Endpoint;
 use cache::{Cache, Lookup};
-use client::{Client, Outgoing};
-use limiter::{Limiter, Permit};
-use line::Waiter;
-use pace::{Counted, RateLimiter};
+use client::Client;
+pub(crate) use endpoint::SharedEndpoint;
+use handle::{CallHandle, Handover, Progress};
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
 
-type Reply = Result<Response, CallFailure>;
+use crate::live::gauges::Memory;
+use crate::live::ruleset::LiveCall;
+use crate::port::{Api, Clock};
+use crate::state::effects::{CallRequest, CallResult, Reply};
+use crate::status::blockers::Blockers;
 
-/// What all threads share of an endpoint.
-pub(crate) struct SharedEndpoint {
-    pub name: String,
-    pub max_in_flight: usize,
-    pub limiter: Arc<Limiter>,
-    pub pace: RateLimiter,
-    timeout: Duration,
-    attempts: u32,
-    cache: Arc<Cache>,
-}
-
-impl SharedEndpoint {
-    pub fn new(
-        name: &str,
-        endpoint: &Endpoint,
-        threads: usize,
-        cache: Arc<Cache>,
-        store: Arc<dyn Store>,
-        blockers: Blockers,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            max_in_flight: endpoint.max_in_flight,
-            limiter: Arc::new(Limiter::new(endpoint.max_in_flight, threads)),
-            pace: RateLimiter::new(name, &endpoint.rate_limit, store, blockers),
-            timeout: endpoint.timeout,
-            attempts: endpoint.attempts,
-            cache,
-        }
-    }
+/// What the Enrich actors of one assignment share.
+pub(crate) struct Session {
+    pub traffic: Arc<Traffic>,
+    pub memory: Arc<Memory>,
+    pub cache: Arc<Cache>,
+    pub handover: Arc<Handover>,
+    pub blockers: Blockers,
+    pub clock: Clock,
 }
 
 /// The requests of one assignment. Before it is handed over, those on the wire finish and no others start.
@@ -79,13 +50,23 @@ pub(crate) struct Traffic {
     on_the_wire: AtomicU64,
 }
 
+struct OnTheWire(Arc<Traffic>);
+
+impl Drop for OnTheWire {
+    fn drop(&mut self) {
+        self.0.on_the_wire.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
 impl Traffic {
     fn is_open(&self) -> bool {
         !self.is_closed.load(Ordering::SeqCst)
     }
 
-    fn enter(&self) -> Option<Counted<'_>> {
-        Some(Counted::new(&self.on_the_wire)).filter(|_| self.is_open())
+    fn enter(self: &Arc<Self>) -> Option<OnTheWire> {
+        self.on_the_wire.fetch_add(1, Ordering::SeqCst);
+        let counted = OnTheWire(self.clone());
+        self.is_open().then_some(counted)
     }
 
     /// Lets no further request start, and tells whether all have ended.
@@ -95,38 +76,44 @@ impl Traffic {
     }
 }
 
+/// The requests that one key starts together.
 #[derive(Message)]
 #[rtype(result = "()")]
+pub(crate) struct StartCalls(pub SmallVec<[Box<StartCall>; 2]>);
+
 pub(crate) struct StartCall {
-    pub call: Arc<LiveCall>,
-    pub ask: CallRequest,
-    /// A hash of the record's key.
-    pub key: u64,
-    pub idempotency_key: u128,
-    /// Passes the cache by.
-    pub refresh: bool,
-    pub cancelled: AbortRegistration,
-    pub asker: Asker,
+    live: Arc<LiveCall>,
+    request: CallRequest,
+    progress: Arc<Progress>,
+    reply_to: ReplyTo,
 }
 
-/// Who waits for an answer.
-#[derive(Clone, Copy)]
-pub(crate) struct Asker {
-    /// The Key's slot in its lane.
-    pub slot: usize,
-    /// Comes back in [`Answered`].
-    pub work: u64,
+enum ReplyTo {
+    /// The key's slot in its shard.
+    Key(usize),
+    /// A call that goes through the cache.
+    Task(oneshot::Sender<Reply>),
 }
 
-#[derive(Message)]
-#[rtype(result = "()")]
-pub(crate) struct Answered {
-    pub work: u64,
-    pub answer: CallResult,
+impl StartCall {
+    /// From now on it counts as queued at `endpoint`, until it is sent or its handle is dropped.
+    pub fn new(
+        live: Arc<LiveCall>,
+        request: CallRequest,
+        slot: usize,
+        endpoint: &SharedEndpoint,
+    ) -> (Box<Self>, CallHandle) {
+        let handle = CallHandle::new(&endpoint.load);
+        (Box::new(Self { live, request, progress: handle.0.clone(), reply_to: ReplyTo::Key(slot) }), handle)
+    }
+
+    fn body_bytes(&self) -> usize {
+        self.request.request.body.as_ref().map_or(0, bytes::Bytes::len)
+    }
 }
 
-/// Takes an answer to the Key in a slot.
-type ReplyCallback = Box<dyn Fn(usize, Answered)>;
+/// Takes a result to the key in a slot.
+type ReplyCallback = Box<dyn Fn(usize, CallResult)>;
 
 pub(crate) struct Enrich(Rc<Client>);
 
@@ -134,12 +121,12 @@ impl Enrich {
     pub fn new(
         api: Rc<dyn Api>,
         endpoint: Arc<SharedEndpoint>,
+        session: Arc<Session>,
         thread: usize,
-        traffic: Arc<Traffic>,
-        reply_to: ReplyCallback,
+        reply_to_key: ReplyCallback,
     ) -> Self {
-        let (line, batcher) = Default::default();
-        Self(Rc::new(Client { api, endpoint, thread, traffic, reply_to, line, batcher }))
+        let (queue, is_dispatching, pushed) = Default::default();
+        Self(Rc::new(Client { api, endpoint, session, thread, reply_to_key, queue, is_dispatching, pushed }))
     }
 }
 
@@ -147,64 +134,45 @@ impl Actor for Enrich {
     type Context = Context<Self>;
 
     fn stopped(&mut self, _: &mut Context<Self>) {
-        self.0.line.clear();
+        self.0.queue.take();
     }
 }
 
-impl Handler<StartCall> for Enrich {
+impl Handler<StartCalls> for Enrich {
     type Result = ();
 
-    fn handle(&mut self, perform: StartCall, _: &mut Context<Self>) {
-        let LiveCall { call, breaker, .. } = &*perform.call;
-        if call.cache.is_some() || (call.batch.is_none() && breaker.condition() != Condition::Up) {
-            // It waits for no place yet: the cache may answer it, or it needs a turn to probe first.
-            let client = self.0.clone();
-            actix::spawn(async move { drop(client.perform(perform, None).await) });
-        } else if call.batch.is_some() {
-            self.0.gather_for_key(perform);
-        } else {
-            self.0.join_line(Waiter::Call(perform));
+    fn handle(&mut self, StartCalls(calls): StartCalls, _: &mut Context<Self>) {
+        for call in calls {
+            let client = &self.0;
+            if let Some(reply) = client.session.handover.take(call.request.idempotency_key) {
+                call.progress.mark_sent();
+                let client = client.clone();
+                actix::spawn(async move { client.reply(*call, reply.await.unwrap_or(Reply::NotSent)) });
+            } else if call.live.call.cache.is_some() {
+                actix::spawn(client.clone().through_cache(call));
+            } else {
+                client.enqueue(call);
+            }
         }
     }
 }
 
 impl Client {
-    /// Makes a call and answers its Key, unless that loses interest. Returns the place if it still has it.
-    async fn perform(self: &Rc<Self>, perform: StartCall, mut place: Option<Permit>) -> Option<Permit> {
-        let StartCall { call, ask, key, idempotency_key, refresh, cancelled, asker } = perform;
-        let outgoing = Outgoing {
-            call: &call,
-            request: Ok(&ask.request),
-            key,
-            records: 1,
-            poison: ask.poison,
-            idempotency_key: Some(idempotency_key),
-        };
+    async fn through_cache(self: Rc<Self>, call: Box<StartCall>) {
+        let StartCall { live, request, progress, .. } = &*call;
         let fetch = async {
-            match call.call.batch {
-                None => Ok(self.send(outgoing, &|response| call.call.keep(response), &mut place).await?),
-                Some(_) => self.gather_for_task(&call, &ask, key).await,
-            }
+            let (task, reply) = oneshot::channel();
+            let (live, request, progress) = (live.clone(), request.clone(), progress.clone());
+            self.enqueue(Box::new(StartCall { live, request, progress, reply_to: ReplyTo::Task(task) }));
+            reply.await.unwrap_or(Reply::NotSent)
         };
-        let reply = async {
-            let Some(max_age) = call.call.cache else { return fetch.await };
-            let request = json::combine(call.call.definition, ask.request.digest());
-            let lookup = Lookup { request, asker: key, max_age, refresh };
-            let (reply, shared) = Box::pin(self.endpoint.cache.get_or(lookup, fetch)).await;
-            call.metrics.cached.inc_by(shared.into());
-            reply
-        };
-        if let Ok(reply) = Abortable::new(reply, cancelled).await {
-            self.answer(&call, asker, ask.input, reply);
+        let lookup = Lookup::new(&live.call, &request.request, request.history.key, request.skips_cache);
+        let (reply, is_shared) = self.session.cache.get_or(lookup, fetch).await;
+        live.metrics.cached.inc_by(is_shared.into());
+        // Its key may have been erased while the answer was on its way.
+        if progress.is_cancelled() && !is_shared {
+            self.session.cache.remove(&lookup);
         }
-        place
-    }
-
-    fn answer(&self, call: &LiveCall, Asker { slot, work }: Asker, input: u128, reply: Reply) {
-        if let Ok(response) = &reply {
-            call.note_reply(response.body.size());
-        }
-        let answer = CallResult { input, reply, at_ms: chrono::Utc::now().timestamp_millis() };
-        (self.reply_to)(slot, Answered { work, answer });
+        self.reply(*call, reply);
     }
 }

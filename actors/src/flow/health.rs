@@ -3,157 +3,120 @@
 /// Keys that must fail for good in a row before the rules or the API are presumed broken.
 pub const BROKEN_AFTER_KEYS: usize = 20;
 /// Requests that must fail since the last success, with no evidence against them, to make an outage.
-const DOWN_AFTER_REQUESTS: u32 = 5;
-
-/// The keys that have failed for good since anything last got through.
-#[derive(Debug, Default)]
-pub struct Streak(Vec<u64>);
-
-impl Streak {
-    pub fn is_broken(&self) -> bool {
-        self.0.len() >= BROKEN_AFTER_KEYS
-    }
-
-    /// Counts a failure of `key`, and tells whether the record may die of it.
-    pub fn admits(&mut self, key: u64) -> bool {
-        if self.is_broken() {
-            return false;
-        }
-        if !self.0.contains(&key) {
-            self.0.push(key);
-        }
-        true
-    }
-
-    pub fn reset(&mut self) {
-        self.0.clear();
-    }
-}
+const DOWN_AFTER_REQUESTS: usize = 5;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Condition {
     Up,
     Down,
+    /// It refuses every key.
     Broken,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
-    /// No connection, a time-out, 401, 403, 408 or 5xx.
+    /// The same request may succeed later.
     Transient,
     /// 429, which says nothing about the record.
     Throttled,
-    /// Another 4xx, a redirect, or a request or reply that is too large.
+    /// Another 4xx, a redirect, a reply that is of no use, or a failed expression.
     Permanent,
-    /// A success whose body the rules cannot use. It fails every record of a batch.
-    Unusable,
 }
 
 impl Fault {
     pub fn of_status(status: u16) -> Self {
         match status {
             429 => Self::Throttled,
-            401 | 403 | 408 | 500.. => Self::Transient,
+            401 | 403 | 408 | 409 | 421 | 425 | 500.. => Self::Transient,
             _ => Self::Permanent,
         }
     }
 }
 
-/// One request's history, over all its attempts.
-#[derive(Debug, Clone)]
-pub struct RetryState {
-    key: u64,
-    /// A batch of several that fails is split, so its failure need not be proven and counts against no key.
-    records: usize,
-    /// Failures left before it may die.
-    lives: u32,
-    poison: bool,
-    is_tried: bool,
-    /// Not counting a 429.
-    first_failed_at: Option<u64>,
-    /// The success after which it was counted towards an outage.
-    counted_after: Option<u64>,
+/// What is known of a request when it fails.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct History {
+    /// Hashes of its key, and of what it asks.
+    pub key: u64,
+    pub request: u64,
+    pub first_failed_us: Option<i64>,
+    /// Its key has failed in the same way before, while others were served.
+    pub is_suspect: bool,
 }
 
-impl RetryState {
-    pub fn new(key: u64, records: usize, attempts: u32, poison: bool) -> Self {
-        Self {
-            key,
-            records,
-            is_tried: poison,
-            lives: if poison { 1 } else { attempts },
-            poison,
-            first_failed_at: None,
-            counted_after: None,
-        }
-    }
-
-    pub fn is_untried(&self) -> bool {
-        !self.is_tried
-    }
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Judgement {
+    /// The record dies at once.
+    Refused,
+    Retry {
+        /// The time to keep as [`History::first_failed_us`], unless it was only throttled.
+        failed_us: Option<i64>,
+        /// It counts towards the endpoint's `attempts`.
+        is_strike: bool,
+        /// A request that was sent after its first failure has succeeded, and no other has begun to fail since the last
+        /// success.
+        is_own_fault: bool,
+    },
 }
 
-/// One call's health. Time is a count of the attempts sent.
+/// The health of one call, or of the rules' expressions.
 #[derive(Debug, Default)]
 pub struct Health {
-    clock: u64,
-    successes: u64,
     /// When the most recently sent success was sent. A slow reply to an early request shows nothing about the present.
-    served_at: u64,
-    /// Requests that failed since the last success with no evidence against them.
-    unexplained: u32,
-    streak: Streak,
+    served_us: i64,
+    /// The requests that have failed since the last success with no evidence against them.
+    unexplained: Vec<u64>,
+    /// The keys that have failed for good since the last success.
+    refused: Vec<u64>,
+}
+
+/// Adds `id` to a short list of distinct ones, unless that is full. Tells whether there was room.
+fn note(ids: &mut Vec<u64>, id: u64, limit: usize) -> bool {
+    let has_room = ids.len() < limit;
+    if has_room && !ids.contains(&id) {
+        ids.push(id);
+    }
+    has_room
 }
 
 impl Health {
     pub fn condition(&self) -> Condition {
-        if self.streak.is_broken() {
+        if self.refused.len() >= BROKEN_AFTER_KEYS {
             Condition::Broken
-        } else if self.unexplained >= DOWN_AFTER_REQUESTS {
+        } else if self.unexplained.len() >= DOWN_AFTER_REQUESTS {
             Condition::Down
         } else {
             Condition::Up
         }
     }
 
-    /// Notes an attempt, and returns its time.
-    pub fn send(&mut self) -> u64 {
-        self.clock += 1;
-        self.clock
+    /// Whether its latest requests have failed, even if too few for an outage.
+    pub fn is_failing(&self) -> bool {
+        !self.unexplained.is_empty()
     }
 
-    pub fn succeeded(&mut self, sent_at: u64) {
-        self.successes += 1;
-        self.served_at = self.served_at.max(sent_at);
-        self.unexplained = 0;
-        self.streak.reset();
+    pub fn has_served_since(&self, us: i64) -> bool {
+        self.served_us > us
     }
 
-    /// Tells whether the request dies of this failure, rather than being tried again.
-    pub fn failed(&mut self, retry: &mut RetryState, fault: Fault) -> bool {
-        retry.is_tried = true;
-        let evidence = fault != Fault::Throttled && self.served_at > *retry.first_failed_at.get_or_insert(self.clock);
-        match fault {
-            Fault::Permanent if retry.records > 1 => return true,
-            Fault::Permanent | Fault::Unusable => {
-                let keys =
-                    (0..retry.records.min(BROKEN_AFTER_KEYS) as u64).map(|number| retry.key.wrapping_add(number));
-                return evidence || keys.filter(|&key| self.streak.admits(key)).count() > 0;
-            }
-            Fault::Transient | Fault::Throttled => {}
+    pub fn succeeded(&mut self, sent_us: i64) {
+        self.served_us = self.served_us.max(sent_us);
+        self.unexplained.clear();
+        self.refused.clear();
+    }
+
+    pub fn failed(&mut self, history: History, fault: Fault, now_us: i64) -> Judgement {
+        let is_suspect =
+            history.is_suspect || history.first_failed_us.is_some_and(|first| self.has_served_since(first));
+        if fault == Fault::Permanent && (is_suspect || note(&mut self.refused, history.key, BROKEN_AFTER_KEYS)) {
+            return Judgement::Refused;
         }
-        let suspect = evidence || retry.poison;
-        if (!suspect || fault == Fault::Throttled)
-            && retry.counted_after.replace(self.successes) != Some(self.successes)
-        {
-            self.unexplained += 1;
+        if fault == Fault::Throttled || (fault == Fault::Transient && !is_suspect) {
+            note(&mut self.unexplained, history.key ^ history.request, DOWN_AFTER_REQUESTS);
         }
-        if fault == Fault::Transient && self.condition() == Condition::Up {
-            retry.lives = retry.lives.saturating_sub(1);
-        }
-        let is_guilty =
-            if retry.records > 1 { self.condition() == Condition::Up } else { suspect && self.unexplained == 0 };
-        fault == Fault::Transient && retry.lives == 0 && is_guilty
+        let is_strike = fault == Fault::Transient && self.condition() == Condition::Up;
+        let is_own_fault = is_strike && is_suspect && !self.is_failing();
+        Judgement::Retry { failed_us: (fault != Fault::Throttled).then_some(now_us), is_strike, is_own_fault }
     }
 }
 
@@ -161,74 +124,56 @@ impl Health {
 mod tests {
     use super::*;
 
-    fn fail(health: &mut Health, retry: &mut RetryState, fault: Fault) -> bool {
-        health.send();
-        health.failed(retry, fault)
+    fn first(key: u64) -> History {
+        History { key, ..History::default() }
     }
 
-    fn serve(health: &mut Health) {
-        let sent_at = health.send();
-        health.succeeded(sent_at);
+    fn again(key: u64, first_failed_us: i64) -> History {
+        History { first_failed_us: Some(first_failed_us), ..first(key) }
     }
 
-    #[test]
-    fn a_record_dies_after_its_attempts_only_with_evidence() {
-        let (mut health, mut retry) = (Health::default(), RetryState::new(1, 1, 3, false));
-        assert!(!fail(&mut health, &mut retry, Fault::Transient));
-        serve(&mut health);
-        assert!(!fail(&mut health, &mut retry, Fault::Transient));
-        assert!(fail(&mut health, &mut retry, Fault::Transient));
-
-        let mut alone = RetryState::new(2, 1, 3, false);
-        assert!((0..100).all(|_| !fail(&mut health, &mut alone, Fault::Transient)));
+    fn is_own_fault(judgement: Judgement) -> bool {
+        matches!(judgement, Judgement::Retry { is_own_fault: true, .. })
     }
 
     #[test]
-    fn a_slow_reply_from_before_the_failure_and_a_429_are_no_evidence() {
-        let (mut health, mut retry) = (Health::default(), RetryState::new(1, 1, 2, false));
-        let early = health.send();
-        fail(&mut health, &mut retry, Fault::Transient);
-        health.succeeded(early);
-        assert!((0..10).all(|_| !fail(&mut health, &mut retry, Fault::Transient)));
-        for _ in 0..10 {
-            serve(&mut health);
-            assert!(!fail(&mut health, &mut retry, Fault::Throttled));
-        }
+    fn a_fault_is_a_records_own_only_after_a_later_request_has_succeeded() {
+        let mut health = Health::default();
+        assert!((1..100).all(|now| !is_own_fault(health.failed(again(1, 10), Fault::Transient, now))));
+        health.succeeded(9);
+        assert!(!is_own_fault(health.failed(again(1, 10), Fault::Transient, 100)));
+        health.succeeded(11);
+        assert!(is_own_fault(health.failed(again(1, 10), Fault::Transient, 101)));
     }
 
     #[test]
-    fn a_success_after_a_429_is_no_evidence_in_a_later_outage() {
-        let (mut health, mut retry) = (Health::default(), RetryState::new(1, 1, 2, false));
-        fail(&mut health, &mut retry, Fault::Throttled);
-        serve(&mut health);
-        assert!((0..10).all(|_| !fail(&mut health, &mut retry, Fault::Transient)));
+    fn a_429_is_nobodys_fault_and_starts_no_history() {
+        let mut health = Health::default();
+        health.succeeded(11);
+        let judgement = health.failed(again(1, 10), Fault::Throttled, 12);
+        assert_eq!(judgement, Judgement::Retry { failed_us: None, is_strike: false, is_own_fault: false });
     }
 
     #[test]
-    fn an_outage_spares_suspects_and_poison_keys_too() {
-        let (mut health, mut suspect) = (Health::default(), RetryState::new(1, 1, 2, false));
-        fail(&mut health, &mut suspect, Fault::Transient);
-        serve(&mut health);
-        for key in 2..7 {
-            fail(&mut health, &mut RetryState::new(key, 1, 2, false), Fault::Transient);
-        }
+    fn an_outage_spares_suspects_too() {
+        let (mut health, suspect) = (Health::default(), History { is_suspect: true, ..first(9) });
+        (2..7).for_each(|key| _ = health.failed(first(key), Fault::Transient, 20));
         assert_eq!(health.condition(), Condition::Down);
-        assert!((0..10).all(|_| !fail(&mut health, &mut suspect, Fault::Transient)));
-        assert!(!fail(&mut health, &mut RetryState::new(9, 1, 5, true), Fault::Transient));
-        serve(&mut health);
-        assert_eq!(health.condition(), Condition::Up);
-        assert!(fail(&mut health, &mut RetryState::new(9, 1, 5, true), Fault::Transient));
+        let judgement = health.failed(suspect, Fault::Transient, 21);
+        assert_eq!(judgement, Judgement::Retry { failed_us: Some(21), is_strike: false, is_own_fault: false });
+        health.succeeded(22);
+        assert!(is_own_fault(health.failed(suspect, Fault::Transient, 23)));
     }
 
     #[test]
     fn twenty_refused_keys_in_a_row_break_the_call_until_one_gets_through() {
         let mut health = Health::default();
-        let refuse = |health: &mut Health, key| fail(health, &mut RetryState::new(key, 1, 5, false), Fault::Permanent);
-        assert!((0..100).all(|_| refuse(&mut health, 0)) && (1..20).all(|key| refuse(&mut health, key)));
-        let mut waiting = RetryState::new(20, 1, 5, false);
-        assert!(!fail(&mut health, &mut waiting, Fault::Permanent));
+        let mut refuse = |history| health.failed(history, Fault::Permanent, 10) == Judgement::Refused;
+        assert!((0..100).all(|_| refuse(first(0))) && (1..20).all(|key| refuse(first(key))));
+        assert!(!refuse(first(20)) && refuse(History { is_suspect: true, ..first(21) }));
         assert_eq!(health.condition(), Condition::Broken);
-        serve(&mut health);
-        assert!(fail(&mut health, &mut waiting, Fault::Permanent));
+        health.succeeded(11);
+        assert!((20..100).all(|key| health.failed(again(key, 10), Fault::Permanent, 12) == Judgement::Refused));
+        assert_eq!(health.condition(), Condition::Up);
     }
 }

@@ -4,7 +4,6 @@ pub mod concurrency;
 pub mod gate;
 pub mod health;
 pub mod in_flight;
-pub mod kept;
 pub mod position;
 pub mod rate;
-pub mod run;
+pub mod repeats;

@@ -3,9 +3,12 @@
 use std::fmt;
 use std::time::Duration;
 
+use chrono::{DateTime, Datelike, Months, NaiveTime, Utc};
 use serde::Deserialize;
 
-const UNITS: [(&str, u64); 4] = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400)];
+const UNITS: [(&str, u64); 5] = [("s", 1), ("m", 60), ("h", 3600), ("d", 86_400), (MONTH, 100 * 366 * 86_400)];
+/// Months differ in length, so each has a counter of its own, whose window never ends.
+const MONTH: &str = "mo";
 /// A paced limit is spread over this many windows, so that no stretch of one period exceeds it by more than one of them.
 const SLICES: u64 = 20;
 
@@ -26,16 +29,26 @@ pub struct Window {
 }
 
 impl RateLimit {
-    /// Limits by the second or minute are paced. Those by the hour or day are quotas, which may be spent at once.
+    /// Limits by the second or minute are paced. Those by the hour, day or month are quotas, which may be spent at once.
     pub fn window(self) -> Window {
         let period_ms = UNITS[self.unit].1 * 1000;
-        if period_ms > 60_000 {
+        if self.is_quota() {
             let chunk = (self.calls / 1000).clamp(1, 100);
             return Window { calls: self.calls, length: Duration::from_millis(period_ms), chunk };
         }
         let calls = (self.calls / SLICES).max(1);
         let length = Duration::from_millis((period_ms * calls).div_ceil(self.calls));
         Window { calls, length, chunk: (calls / 5).max(1) }
+    }
+
+    pub fn is_quota(self) -> bool {
+        UNITS[self.unit].1 > 60
+    }
+
+    /// For a monthly limit: the UTC month that `now` lies in, such as `2027-01`, and what is left of it.
+    pub fn month(self, now: DateTime<Utc>) -> Option<(String, Duration)> {
+        let next = now.date_naive().with_day(1)?.checked_add_months(Months::new(1))?.and_time(NaiveTime::MIN).and_utc();
+        (self.unit() == MONTH).then(|| (now.format("%Y-%m").to_string(), (next - now).to_std().unwrap_or_default()))
     }
 
     pub fn unit(self) -> &'static str {
@@ -50,9 +63,11 @@ impl TryFrom<String> for RateLimit {
         let parse = || {
             let (calls, unit) = text.split_once('/')?;
             let unit = UNITS.iter().position(|(name, _)| name.eq_ignore_ascii_case(unit.trim()))?;
-            Some(Self { calls: calls.trim().parse::<u32>().ok().filter(|&calls| calls > 0)?.into(), unit })
+            Some(Self { calls: calls.trim().parse().ok().filter(|calls| (1..1 << 46).contains(calls))?, unit })
         };
-        parse().ok_or_else(|| format!("`{text}` is not a rate: write a count above 0 and s, m, h or d, such as `50/s`"))
+        parse().ok_or_else(|| {
+            format!("`{text}` is not a rate: write a count above 0 and s, m, h, d or mo, such as `50/s`")
+        })
     }
 }
 
@@ -69,6 +84,14 @@ mod tests {
     fn window(text: &str) -> (u64, u128) {
         let window = RateLimit::try_from(text.to_owned()).unwrap().window();
         (window.calls, window.length.as_millis())
+    }
+
+    #[test]
+    fn a_month_ends_with_the_calendar() {
+        let (limit, now) =
+            (RateLimit::try_from("5000000000/mo".to_owned()).unwrap(), "2028-02-28T23:00:00Z".parse().unwrap());
+        assert_eq!(limit.month(now), Some(("2028-02".into(), Duration::from_secs(25 * 3600))));
+        assert_eq!(RateLimit::try_from("5/m".to_owned()).unwrap().month(now), None);
     }
 
     #[test]

@@ -6,6 +6,7 @@ use actix::prelude::*;
 use tokio::time::Instant;
 
 use super::Ingest;
+use crate::key::shard::ShardCommand;
 
 /// While draining: for how long new requests may start, how long those on the wire get in a rebalance, and how long
 /// the last checkpoint may take.
@@ -30,6 +31,7 @@ impl Ingest {
             Some(drain) => drain.deadline = drain.deadline.min(now + patience),
             None => {
                 self.drain = Some(Drain { began: now, deadline: now + patience, closing: None });
+                self.steer();
                 self.go_on_draining(ctx);
             }
         }
@@ -39,8 +41,8 @@ impl Ingest {
         let (Some(drain), now) = (&mut self.drain, Instant::now()) else { return };
         if let Some(session) = &mut self.session {
             // Requests on the wire are paid for, so they are awaited. Those that would only start now are not.
-            let is_quiet = session.in_flight.records() == 0
-                || (now >= drain.began + DRAIN_GRACE && session.shared.traffic.close());
+            let is_quiet =
+                session.is_idle() || (now >= drain.began + DRAIN_GRACE && session.shared.enrich.traffic.close());
             if drain.closing.is_none() && (is_quiet || now >= drain.deadline) {
                 drain.closing = Some((now, false));
             }
@@ -48,6 +50,7 @@ impl Ingest {
                 && !session.is_checkpointing()
             {
                 *has_begun = true;
+                session.routes.broadcast(|| ShardCommand::Drain);
                 session.begin_checkpoint();
             }
             let is_over = |(due, has_begun): (Instant, bool)| {

@@ -3,7 +3,8 @@
 use actix::prelude::*;
 
 use super::drain::DRAIN_REBALANCE;
-use super::session::{Pending, Reading};
+use super::session::{OpenBatch, Reading};
+use super::tombstones;
 use super::{Ingest, TICK};
 use crate::control::CatchUp;
 use crate::flow::gate::Gate;
@@ -21,13 +22,14 @@ impl Ingest {
                 self.end(result.clone().map_err(|error| error.0));
             }
             Reading::Ended(_) if is_finished => self.checkpoint(false),
-            _ if session.is_short_of_keys() => self.checkpoint(false),
+            _ if session.is_short_of_room() => self.checkpoint(false),
             _ => {}
         }
     }
 
     fn take_records(&mut self, ctx: &mut Context<Self>) {
-        let has_room = self.dead_letters < self.core.settings.limits.max_dead_letters;
+        let has_room =
+            self.services.snapshot.lock().status.dead_letters < self.services.settings.limits.max_dead_letters;
         let Some(session) = self.session.as_mut().filter(|_| self.drain.is_none()) else { return };
         match self.gate {
             Some(Gate::Enabled) if has_room && self.ruleset.is_some() => session.admit(),
@@ -42,7 +44,7 @@ impl Ingest {
             Reading::Ready(batches) => batches,
             Reading::NotYet => {
                 let starts = session.positions.iter().map(|(&partition, position)| (partition, position.offset()));
-                self.core.source.read(starts.collect())
+                self.services.source.read(starts.collect())
             }
             busy => {
                 session.reading = busy;
@@ -61,7 +63,35 @@ impl Ingest {
                     return;
                 };
                 session.reading = end.map_or(Reading::Ready(batches), Reading::Ended);
-                session.batch = Some(Pending { messages: messages.into_iter(), reached, may_skip: false });
+                session.batch =
+                    Some(OpenBatch { messages: messages.into_iter(), reached, may_skip: false, is_looking_up: false });
+                ingest.look_up_tombstones(ctx);
+                ingest.pump(ctx);
+            })));
+    }
+
+    /// Holds the new batch until the store has said which keys had the message keys of its tombstones.
+    fn look_up_tombstones(&mut self, ctx: &mut Context<Self>) {
+        let Some(session) = &mut self.session else { return };
+        let Some(batch) = session.batch.as_mut().filter(|_| session.ruleset.rules.indexes_message_keys) else { return };
+        let tombstones = batch.messages.as_slice().iter().filter(|message| session.ruleset.rules.looks_up(message));
+        let message_keys: Vec<_> = tombstones.filter_map(|message| Some(message.key.as_ref()?.to_vec())).collect();
+        session.tombstones.begin_lookup(&message_keys);
+        if message_keys.is_empty() {
+            return;
+        }
+        batch.is_looking_up = true;
+        let (shared, id) = (session.shared.clone(), session.id);
+        let look_up = async move {
+            let (store, blockers) = (&*shared.services.store, &shared.services.blockers);
+            let read = || shared.read_fence.read(store, tombstones::look_up(store, &message_keys));
+            (blockers.persist("redis load", read).await, message_keys)
+        };
+        session.lookup =
+            Some(ctx.spawn(fut::wrap_future(look_up).map(move |(found, message_keys), ingest: &mut Self, ctx| {
+                let Some(session) = ingest.session.as_mut().filter(|session| session.id == id) else { return };
+                session.tombstones.end_lookup(&message_keys, found);
+                session.batch.iter_mut().for_each(|batch| batch.is_looking_up = false);
                 ingest.pump(ctx);
             })));
     }
@@ -74,6 +104,7 @@ impl Ingest {
         };
         let confirmed = Confirmed { session: session.id, batch: session.in_flight.next_sequence() };
         let catch_up = self
+            .peers
             .control
             .send(CatchUp::with(session.batch.iter().flat_map(|batch| batch.messages.as_slice())))
             .into_actor(self);
@@ -86,7 +117,7 @@ impl Ingest {
 #[rtype(result = "()")]
 struct Confirmed {
     session: u64,
-    /// If records were admitted meanwhile, the pending batch may be a later one.
+    /// If records were admitted meanwhile, the batch in hand may be a later one.
     batch: u64,
 }
 

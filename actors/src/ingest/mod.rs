@@ -4,36 +4,41 @@
 //! All work belongs to a [`Session`], one for each assignment. When the assignment changes, the session is drained;
 //! when the store refuses its fence, it is dropped. Either way the next one starts from the stored position.
 
-pub mod claim;
+mod admit;
+mod checkpoint;
 mod drain;
 mod intake;
+pub mod ownership;
 pub mod repair;
 mod report;
-pub mod routes;
+mod routes;
 mod session;
-#[cfg(test)]
-mod tests;
+mod tombstones;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use actix::prelude::*;
+use drain::{DRAIN_REBALANCE, Drain};
+use report::Reporting;
+use session::{Reading, Session, Site};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use crate::blockers::backoff;
 use crate::control::{CatchUp, Directive};
 use crate::flow::gate::Gate;
-use crate::key::shard::ShardCommand;
-use crate::key::{Inspect, KeyCommand};
-use crate::pipeline::{Core, Thread};
-use crate::port::{Assignment, KeyName, Offsets, Partition, SourceKind};
-use crate::ruleset::Ruleset;
-use crate::view::Role;
+use crate::key::KeyCommand;
+use crate::key::directory::Directory;
+use crate::live::ruleset::Ruleset;
+use crate::port::{Assignment, KeyName, Partition, SourceKind};
+use crate::scheduler::{Orders, Steer, Wake};
+use crate::services::Services;
+use crate::state::effects::Event;
+use crate::status::blockers::backoff;
+use crate::status::view::{Explanation, Role};
 use crate::writer::{CommitAck, Outputs};
-use drain::{DRAIN_REBALANCE, Drain};
-use session::{Reading, Session};
 
 const TICK: Duration = Duration::from_secs(1);
 /// A queue's messages are acknowledged at checkpoints, and it sends no more of a key until they are.
@@ -43,16 +48,45 @@ const QUEUE_CHECKPOINT: Duration = Duration::from_millis(50);
 #[rtype(result = "()")]
 pub struct Stop;
 
-/// Passes the question on to a live key, behind the records that it has been sent.
+/// Asks what this instance knows of a key that the store may not.
 #[derive(Message)]
-#[rtype(result = "()")]
-pub struct InspectKey(pub KeyName, pub Inspect);
+#[rtype(result = "LiveKey")]
+pub struct InspectKey(pub KeyName);
+
+#[derive(MessageResponse)]
+pub enum LiveKey {
+    /// Its actor answers, behind the records that it has been sent, unless it is still loading.
+    Actor(oneshot::Receiver<Explanation>),
+    /// It has no actor, and this brings the newest record that Ingest keeps for it.
+    Repeat(Box<Event>),
+    Unknown,
+}
+
+/// A thread for Key and Enrich actors. `None` is the thread that started the pipeline.
+pub struct Thread(pub Option<ArbiterHandle>);
+
+impl Thread {
+    fn start<A: Actor<Context = Context<A>>>(
+        &self,
+        create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
+    ) -> Addr<A> {
+        match &self.0 {
+            Some(arbiter) => A::start_in_arbiter(arbiter, create),
+            None => A::create(create),
+        }
+    }
+}
+
+/// The actors that Ingest talks to besides its own.
+pub struct Peers {
+    pub control: Recipient<CatchUp>,
+    pub scheduler: Recipient<Steer>,
+}
 
 pub struct Ingest {
-    core: Arc<Core>,
-    threads: Vec<Thread>,
-    outputs: Rc<Outputs>,
-    control: Recipient<CatchUp>,
+    services: Arc<Services>,
+    site: Site,
+    peers: Peers,
     /// `None` until Control has read its feed to the end.
     gate: Option<Gate>,
     ruleset: Option<Arc<Ruleset>>,
@@ -66,14 +100,9 @@ pub struct Ingest {
     is_stopping: bool,
     is_confirming: bool,
     /// Delays before the next session, which grow while sessions keep being cut short.
-    setbacks: Option<Box<dyn Iterator<Item = Duration>>>,
+    delays: Option<Box<dyn Iterator<Item = Duration>>>,
     opened: Instant,
-    dead_letters: u64,
-    // For `report`.
-    ends: Offsets,
-    is_locating: bool,
-    freshness: (f64, u64),
-    ailing: Vec<String>,
+    reporting: Reporting,
 }
 
 impl Actor for Ingest {
@@ -85,19 +114,24 @@ impl Actor for Ingest {
             ingest.checkpoint(true);
             ingest.report(ctx);
         });
-        if self.core.source.kind() == SourceKind::Queue {
+        if self.services.source.kind() == SourceKind::Queue {
             ctx.run_interval(QUEUE_CHECKPOINT, |ingest, _| ingest.checkpoint(false));
         }
     }
 }
 
 impl Ingest {
-    pub fn new(core: Arc<Core>, threads: Vec<Thread>, outputs: Outputs, control: Recipient<CatchUp>) -> Self {
+    pub fn new(
+        services: Arc<Services>,
+        threads: Vec<Thread>,
+        outputs: Outputs,
+        directory: Arc<Directory>,
+        peers: Peers,
+    ) -> Self {
         Self {
-            core,
-            threads,
-            outputs: Rc::new(outputs),
-            control,
+            site: Site { services: services.clone(), threads, outputs: Rc::new(outputs), directory },
+            services,
+            peers,
             gate: None,
             ruleset: None,
             assignment: None,
@@ -108,21 +142,17 @@ impl Ingest {
             waiting: Vec::new(),
             is_stopping: false,
             is_confirming: false,
-            setbacks: None,
+            delays: None,
             opened: Instant::now(),
-            dead_letters: 0,
-            ends: Offsets::new(),
-            is_locating: false,
-            freshness: (0.0, 0),
-            ailing: Vec::new(),
+            reporting: Reporting::default(),
         }
     }
 
     fn await_assignment(&mut self, ctx: &mut Context<Self>) {
-        let source = self.core.source.clone();
+        let source = self.services.source.clone();
         ctx.spawn(async move { source.assignment().await }.into_actor(self).map(|assignment, ingest, ctx| {
             let Assignment { topic_id, partitions, released } = assignment;
-            ingest.core.snapshot.lock().topic_id = Some(topic_id);
+            ingest.services.snapshot.lock().topic_id = Some(topic_id);
             ingest.assignment = Some((topic_id, partitions));
             ingest.waiting.extend(released);
             ingest.begin_drain(DRAIN_REBALANCE, ctx);
@@ -131,7 +161,7 @@ impl Ingest {
     }
 
     fn set_role(&self, role: Role) {
-        self.core.snapshot.lock().status.role = role;
+        self.services.snapshot.lock().status.role = role;
     }
 
     /// Starts a session after `delay`, if there is none and all that it needs is known.
@@ -145,46 +175,57 @@ impl Ingest {
         if partitions.is_empty() {
             return self.set_role(Role::Standby);
         }
-        let (core, has_run) = (self.core.clone(), self.sessions > 0);
+        let (services, has_run) = (self.services.clone(), self.sessions > 0);
         let take = async move {
             sleep(delay).await;
-            claim::take(&core, topic_id, &partitions, has_run).await
+            ownership::take(&services, topic_id, &partitions, has_run).await
         };
-        self.opening = Some(ctx.spawn(take.into_actor(self).map(move |(claim, dead_letters), ingest, ctx| {
-            let offsets: Vec<_> = claim
-                .positions
-                .iter()
-                .map(|(partition, position)| format!("{partition}@{}", position.offset()))
-                .collect();
-            if claim.stores_positions {
-                tracing::info!("took partitions, from these offsets: {}", offsets.join(" "));
+        self.opening = Some(ctx.spawn(take.into_actor(self).map(move |ownership, ingest, ctx| {
+            if ownership.stores_positions {
+                let offsets = ownership
+                    .positions
+                    .iter()
+                    .map(|(partition, position)| format!("{partition}@{}", position.offset()));
+                tracing::info!("took partitions, from these offsets: {}", offsets.collect::<Vec<_>>().join(" "));
             }
             ingest.sessions += 1;
-            (ingest.opening, ingest.opened, ingest.dead_letters) = (None, Instant::now(), dead_letters);
-            let (committer, ruleset) = ((ingest.outputs.clone(), claim), ingest.ruleset.clone().unwrap_or(ruleset));
-            let mut session = Session::open(
-                ingest.sessions,
-                &ingest.core,
-                &ingest.threads,
-                committer,
-                ruleset,
-                ctx.address().recipient(),
-            );
-            session.tasks.extend(ingest.core.needs_lease().then(|| ingest.keep_lease(ctx)));
+            (ingest.opening, ingest.opened) = (None, Instant::now());
+            let ruleset = ingest.ruleset.clone().unwrap_or(ruleset);
+            let mut session =
+                Session::open(ingest.sessions, &ingest.site, ownership, ruleset, ctx.address().recipient());
+            session.tasks.extend(ingest.services.needs_lease().then(|| ingest.keep_lease(ctx)));
             ingest.session = Some(session);
             ingest.set_role(Role::Active);
-            ingest.publish_partitions();
+            ingest.steer();
+            ingest.report_partitions(ctx);
             ingest.poll_repairs(Duration::ZERO, ctx);
             ingest.pump(ctx);
         })));
     }
 
+    /// Tells the Scheduler what it may wake, and the keys whether their pending records may make calls.
+    fn steer(&self) {
+        let is_open = self.gate == Some(Gate::Enabled) && self.ruleset.is_some();
+        let orders = self.session.as_ref().filter(|_| self.drain.is_none()).map(|session| {
+            session.shared.holds_pending.store(!is_open, Ordering::Relaxed);
+            Orders {
+                session: session.id,
+                opened_ms: session.shared.opened_ms,
+                partitions: session.positions.keys().copied().collect(),
+                partition_count: self.reporting.partition_count(),
+                ruleset: session.ruleset.clone(),
+                is_open,
+            }
+        });
+        self.peers.scheduler.do_send(Steer::Orders(orders));
+    }
+
     fn keep_lease(&self, ctx: &mut Context<Self>) -> SpawnHandle {
-        let core = self.core.clone();
+        let services = self.services.clone();
         let renew = async move {
             sleep(TICK).await;
             // While the store is away nobody else can take it either, and the fence guards what follows.
-            while core.store.lease(core.instance, claim::LEASE).await.unwrap_or(true) {
+            while services.store.lease(services.instance, ownership::LEASE).await.unwrap_or(true) {
                 sleep(TICK).await;
             }
         };
@@ -197,15 +238,17 @@ impl Ingest {
         let mut tasks: Vec<_> = self.opening.take().into_iter().collect();
         if let Some(mut session) = self.session.take() {
             tasks.append(&mut session.tasks);
+            tasks.extend(session.lookup);
             tasks.extend(if let Reading::Receiving(task) = session.reading { Some(task) } else { None });
         }
         for task in tasks {
             ctx.cancel_future(task);
         }
         (self.drain, self.is_confirming) = (None, false);
+        self.steer();
         self.waiting.clear();
-        self.core.snapshot.lock().halted = None;
-        self.core.blockers.clear("position");
+        self.services.snapshot.lock().halted = None;
+        self.services.blockers.clear("position");
         self.publish();
         self.publish_partitions();
     }
@@ -213,19 +256,19 @@ impl Ingest {
     /// Drops the session with all its unfinished work, which the source will deliver again.
     fn start_over(&mut self, why: &str, ctx: &mut Context<Self>) {
         self.close(ctx);
-        if self.core.source.kind() == SourceKind::Finite {
+        if self.services.source.kind() == SourceKind::Finite {
             return self.end(Err(format!("{why}, and the input cannot be read again")));
         }
         tracing::warn!("{why}; going on from what Redis holds");
         // A former owner needs a moment to learn that it is one, and must not fight the new one meanwhile.
-        self.setbacks.take_if(|_| self.opened.elapsed() > 10 * TICK);
-        let delay = self.setbacks.get_or_insert_with(|| Box::new(backoff(2 * TICK).skip(1))).next();
+        self.delays.take_if(|_| self.opened.elapsed() > 10 * TICK);
+        let delay = self.delays.get_or_insert_with(|| Box::new(backoff(2 * TICK).skip(1))).next();
         self.open(delay.unwrap_or_default(), ctx);
     }
 
     fn end(&mut self, result: Result<(), String>) {
         self.is_stopping = true;
-        self.core.ended.send_replace(Some(result));
+        self.services.ended.send_replace(Some(result));
     }
 
     /// Begins a checkpoint unless one is under way. With no news it is only a `heartbeat`, which checks the fence.
@@ -241,14 +284,12 @@ impl Ingest {
 impl Handler<Directive> for Ingest {
     type Result = ();
 
-    fn handle(&mut self, Directive { gate, ruleset, abandon }: Directive, ctx: &mut Context<Self>) {
-        if let Some(session) = &mut self.session {
-            ruleset.iter().for_each(|ruleset| session.adopt(ruleset));
-            abandon.iter().for_each(|key| {
-                session.routes.tell(key, |slot| ShardCommand::KeyCommand { slot, order: KeyCommand::Abandon })
-            });
+    fn handle(&mut self, Directive { gate, ruleset }: Directive, ctx: &mut Context<Self>) {
+        if let Some((session, ruleset)) = self.session.as_mut().zip(ruleset.as_ref()) {
+            session.adopt(ruleset);
         }
         (self.gate, self.ruleset) = (Some(gate), ruleset);
+        self.steer();
         self.open(Duration::ZERO, ctx);
         self.pump(ctx);
     }
@@ -257,34 +298,61 @@ impl Handler<Directive> for Ingest {
 impl Handler<CommitAck> for Ingest {
     type Result = ();
 
-    fn handle(&mut self, written: CommitAck, ctx: &mut Context<Self>) {
-        let Some(session) = self.session.as_mut().filter(|session| session.id == written.session) else { return };
-        if written.is_fenced {
-            self.core.metrics.fenced.inc();
-            return self.start_over(
-                "Redis refused a step: it lost its tail, another owner wrote, or a replay was asked for",
-                ctx,
-            );
+    fn handle(&mut self, ack: CommitAck, ctx: &mut Context<Self>) {
+        let Some(session) = self.session.as_mut().filter(|session| session.id == ack.session) else { return };
+        if ack.is_fenced {
+            self.services.metrics.fenced.inc();
+            let why = "Redis refused a commit: a replay was asked for, another owner wrote, or it lost its tail";
+            return self.start_over(why, ctx);
         }
-        written.doubtful.iter().for_each(|key| session.routes.doubt(key));
-        session.finish(&written.finished);
-        self.dead_letters = written.dead_letters.unwrap_or(self.dead_letters);
-        self.freshness = (self.freshness.0 + written.freshness.0, self.freshness.1 + written.freshness.1);
-        if let Some(positions) = written.positions {
-            session.end_checkpoint(positions);
+        ack.rejected.into_iter().for_each(|key| session.roll_back(key));
+        session.finish(&ack.activity, &ack.receipts);
+        self.reporting.add_freshness(ack.freshness);
+        if let Some(dead_letters) = ack.dead_letters {
+            self.services.snapshot.lock().status.dead_letters = dead_letters;
+        }
+        if ack.has_indexed {
+            self.peers.scheduler.do_send(Steer::IndexChanged);
+        }
+        let is_checkpoint = ack.positions.map(|positions| session.end_checkpoint(positions)).is_some();
+        session.routes.send();
+        if is_checkpoint {
             self.publish_partitions();
         }
         self.pump(ctx);
     }
 }
 
-impl Handler<InspectKey> for Ingest {
+impl Handler<Wake> for Ingest {
     type Result = ();
 
-    fn handle(&mut self, InspectKey(key, inspect): InspectKey, _: &mut Context<Self>) {
-        if let Some(session) = &mut self.session {
-            session.routes.tell(&key, |slot| ShardCommand::Inspect { slot, inspect });
+    fn handle(&mut self, Wake { session, keys }: Wake, ctx: &mut Context<Self>) {
+        let is_open = self.gate == Some(Gate::Enabled) && self.drain.is_none();
+        let Some(session) = self.session.as_mut().filter(|ours| ours.id == session && is_open) else { return };
+        keys.into_iter().for_each(|(key, partition, wait)| session.wake(key, partition, wait));
+        session.routes.send();
+        self.pump(ctx);
+    }
+}
+
+impl Handler<InspectKey> for Ingest {
+    type Result = LiveKey;
+
+    fn handle(&mut self, InspectKey(key): InspectKey, _: &mut Context<Self>) -> LiveKey {
+        let Some(session) = &mut self.session else { return LiveKey::Unknown };
+        let kept = session.repeats.newest(admit::hash(&key)).filter(|(kept, _)| *kept == key);
+        let repeat = kept.map(|(_, record)| admit::repeat(record.clone()));
+        if !session.routes.is_live(&key) {
+            return repeat.map_or(LiveKey::Unknown, |repeat| LiveKey::Repeat(Box::new(repeat)));
         }
+        if let Some(repeat) = repeat {
+            session.repeats.take(admit::hash(&key));
+            session.routes.tell(&key, Some(session.in_flight.pass(None)), KeyCommand::Event(repeat, None));
+        }
+        let (reply, explanation) = oneshot::channel();
+        session.routes.tell(&key, None, KeyCommand::Explain(reply));
+        session.routes.send();
+        LiveKey::Actor(explanation)
     }
 }
 
@@ -296,7 +364,7 @@ impl Handler<Stop> for Ingest {
         self.is_stopping = true;
         self.waiting.push(closed);
         self.set_role(Role::Stopping);
-        self.begin_drain(self.core.settings.limits.shutdown, ctx);
+        self.begin_drain(self.services.settings.limits.shutdown, ctx);
         Box::pin(async move { drop(wait.await) })
     }
 }

@@ -1,5 +1,5 @@
 //! Operators' repairs. Any instance queues them in the store; the partition's owner runs them like records, and
-//! the step that stores the result takes them off the queue.
+//! the commit that stores the result takes them off the queue.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,10 +8,10 @@ use actix::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Ingest;
-use crate::key::RepairTask;
-use crate::pipeline::Core;
-use crate::port::{DeadLetter, KeyName, LetterOp, Partition, PortResult, Transaction};
-use crate::rules::input::{Delivery, Input, Owner};
+use crate::port::{DeadLetter, KeyCommit, KeyName, Partition, PortResult, Transaction};
+use crate::rules::input::Delivery;
+use crate::services::Services;
+use crate::state::effects::{Admission, Event};
 
 const POLL: Duration = Duration::from_millis(250);
 /// While repairs are under way, more may be queued behind them.
@@ -32,6 +32,9 @@ pub struct Repair {
 pub enum Task {
     Erase(KeyName),
     Refresh(KeyName),
+    Abandon(KeyName),
+    /// For a key that has no stored state yet. Every partition gets one, and only an owner that holds the key acts.
+    AbandonIfLive(KeyName),
     /// The id of an entry of the dead-letter stream.
     Redrive(String),
 }
@@ -39,24 +42,28 @@ pub enum Task {
 enum Fetched {
     Erase(KeyName),
     Refresh(KeyName),
+    Abandon(KeyName),
+    AbandonIfLive(KeyName),
     Redrive(Box<DeadLetter>),
 }
 
 async fn fetch(
-    core: &Core,
+    services: &Services,
     partitions: &[Partition],
-    under_way: &[String],
+    under_way: &[Arc<str>],
     mut room: u64,
 ) -> PortResult<Vec<(String, Fetched)>> {
-    let queued = core.store.repairs(partitions, 2 * MAX_REPAIRS).await?;
+    let queued = services.store.repairs(partitions, 2 * MAX_REPAIRS).await?;
     let under_way: std::collections::HashSet<&str> = under_way.iter().map(AsRef::as_ref).collect();
     let (mut fetched, mut void) = (Vec::new(), Vec::new());
     for text in queued.into_iter().filter(|text| !under_way.contains(text.as_str())) {
         match serde_json::from_str(&text).map(|repair: Repair| repair.task) {
             Ok(Task::Erase(key)) => fetched.push((text, Fetched::Erase(key))),
             Ok(Task::Refresh(key)) => fetched.push((text, Fetched::Refresh(key))),
+            Ok(Task::Abandon(key)) => fetched.push((text, Fetched::Abandon(key))),
+            Ok(Task::AbandonIfLive(key)) => fetched.push((text, Fetched::AbandonIfLive(key))),
             Ok(Task::Redrive(_)) if room == 0 || under_way.len() + fetched.len() >= MAX_REPAIRS => {}
-            Ok(Task::Redrive(entry)) => match core.store.dead_letter(&entry).await? {
+            Ok(Task::Redrive(entry)) => match services.store.dead_letter(&entry).await? {
                 Some(letter) => {
                     room = room.saturating_sub(letter.message.size_bytes() as u64);
                     fetched.push((text, Fetched::Redrive(Box::new(letter))));
@@ -68,7 +75,7 @@ async fn fetch(
         }
     }
     if !void.is_empty() {
-        core.store.commit(&Transaction { repaired: void, ..Transaction::default() }).await?;
+        services.store.commit(&Transaction::of(KeyCommit { repaired: void, ..KeyCommit::default() })).await?;
     }
     Ok(fetched)
 }
@@ -77,30 +84,43 @@ impl Ingest {
     /// Runs for as long as the session does.
     pub(super) fn poll_repairs(&mut self, delay: Duration, ctx: &mut Context<Self>) {
         let Some(session) = &self.session else { return };
-        let (core, id): (Arc<Core>, _) = (self.core.clone(), session.id);
+        let (services, id): (Arc<Services>, _) = (self.services.clone(), session.id);
         let partitions: Vec<_> = session.positions.keys().copied().collect();
         // Noted before the queue is read: one that finishes meanwhile must not be taken for a new one.
-        let under_way: Vec<_> = session.repairs.values().cloned().collect();
-        let room = core.settings.limits.max_buffer.as_u64().saturating_sub(session.in_flight.bytes() as u64);
+        let under_way: Vec<_> = session.repairs.clone();
+        let room = services.settings.limits.max_buffer.as_u64().saturating_sub(session.in_flight.bytes() as u64);
         let fetch = async move {
             tokio::time::sleep(delay).await;
             // A store that is away is named by whoever else needs it.
-            fetch(&core, &partitions, &under_way, room).await.unwrap_or_default()
+            fetch(&services, &partitions, &under_way, room).await.unwrap_or_default()
         };
         ctx.spawn(fetch.into_actor(self).map(move |fetched, ingest, ctx| {
             let can_work = ingest.drain.is_none() && ingest.ruleset.is_some();
             let Some(session) = ingest.session.as_mut().filter(|session| session.id == id) else { return };
             for (entry, fetched) in fetched.into_iter().filter(|_| can_work) {
-                let mut task = Box::new(RepairTask { entry, letter: None });
-                let (owner, input) = match fetched {
-                    Fetched::Erase(key) => (Owner::Key(key), Input::erase()),
-                    Fetched::Refresh(key) => (Owner::Key(key), Input::refresh()),
-                    Fetched::Redrive(letter) => {
-                        task.letter = Some(LetterOp::Remove { origin: letter.origin(), key: letter.key });
-                        session.ruleset.rules.admit(letter.message, Delivery::Redrive)
+                let entry = Arc::from(entry);
+                match fetched {
+                    Fetched::Erase(key) => session.route_repair(key, entry, 0, Event::Erase),
+                    Fetched::Refresh(key) => {
+                        session.route_repair(key, entry, 0, |admission| Event::Rerun(Delivery::Refresh, admission))
                     }
-                };
-                session.route(owner, input, Some(task));
+                    Fetched::AbandonIfLive(key) if !session.routes.is_live(&key) => {
+                        // A key with no state and no records, which only takes the entry off the queue.
+                        session.route_repair(KeyName::keyless(&Default::default()), entry, 0, Event::Abandon);
+                    }
+                    Fetched::Abandon(key) | Fetched::AbandonIfLive(key) => {
+                        session.route_repair(key, entry, 0, Event::Abandon)
+                    }
+                    Fetched::Redrive(letter) => {
+                        let (origin, letter_key) = (letter.origin(), letter.key.map(Box::new));
+                        let (key, input) = session.ruleset.rules.admit(letter.message, Delivery::Redrive);
+                        let key = key.unwrap_or_else(|| KeyName::keyless(&origin));
+                        let bytes = input.record.size_bytes();
+                        session.route_repair(key, entry, bytes, |admission| {
+                            Event::Record(input.into(), Admission { letter_key, ..admission })
+                        });
+                    }
+                }
             }
             session.routes.send();
             let delay = if session.repairs.is_empty() { POLL } else { BUSY_POLL };

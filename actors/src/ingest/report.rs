@@ -7,22 +7,47 @@ use tokio::sync::oneshot;
 
 use super::Ingest;
 use crate::flow::gate::Gate;
-use crate::key::Inspect;
-use crate::key::shard::ShardCommand;
-use crate::port::{OffsetSpec, SourceKind};
-use crate::view::PartitionStatus;
+use crate::key::KeyCommand;
+use crate::port::{OffsetSpec, Offsets, Partition, SourceKind};
+use crate::status::view::PartitionStatus;
 
 /// A record that has been unfinished for this long is named.
 const SLOW_RECORD: Duration = Duration::from_secs(2);
 const OLDEST: &str = "oldest record";
+const TIES_LOG_GAP_MS: i64 = 600_000;
+
+#[derive(Default)]
+pub(super) struct Reporting {
+    /// Where each partition of the topic ends.
+    ends: Offsets,
+    is_locating: bool,
+    /// The sum of the writes' ages in seconds since the last report, and their count.
+    freshness: (f64, u64),
+    /// The blockers' subjects for the calls that are down.
+    ailing: Vec<String>,
+    /// Since when records have stayed in the source behind a closed gate, in Unix milliseconds.
+    unread_since_ms: Option<i64>,
+    /// The ties that have been logged, and when.
+    ties: (u64, i64),
+}
+
+impl Reporting {
+    pub fn add_freshness(&mut self, (seconds, count): (f64, u64)) {
+        self.freshness = (self.freshness.0 + seconds, self.freshness.1 + count);
+    }
+
+    /// `None` until the source has told.
+    pub fn partition_count(&self) -> Option<Partition> {
+        (!self.ends.is_empty()).then_some(self.ends.len() as Partition)
+    }
+}
 
 impl Ingest {
     /// The figures that change with every batch.
     pub(super) fn publish(&self) {
-        let status = &mut self.core.snapshot.lock().status;
+        let status = &mut self.services.snapshot.lock().status;
         status.in_flight = self.session.as_ref().map_or(0, |session| session.in_flight.records() as u64);
         status.keys = self.session.as_ref().map_or(0, |session| session.routes.keys() as u64);
-        status.dead_letters = self.dead_letters;
     }
 
     pub(super) fn publish_partitions(&self) {
@@ -30,84 +55,120 @@ impl Ingest {
         let describe = positions.map(|(&partition, position)| PartitionStatus {
             partition,
             offset: position.offset(),
-            lag: self.ends.get(&partition).map(|end| (end - position.offset()).max(0)),
+            lag: self.reporting.ends.get(&partition).map(|end| (end - position.offset()).max(0)),
             skipped: position.skipped.iter().map(|range| (range.start, range.end)).collect(),
         });
-        self.core.snapshot.lock().status.partitions = describe.collect();
+        self.services.snapshot.lock().status.partitions = describe.collect();
     }
 
     /// Once a second.
     pub(super) fn report(&mut self, ctx: &mut Context<Self>) {
-        let (core, limits) = (self.core.clone(), &self.core.settings.limits);
-        let blockers = &core.blockers;
-        let (sum, count) = std::mem::take(&mut self.freshness);
+        let (sum, count) = std::mem::take(&mut self.reporting.freshness);
         if count > 0 {
-            core.snapshot.lock().status.freshness_seconds = Some(sum / count as f64);
+            self.services.snapshot.lock().status.freshness_seconds = Some(sum / count as f64);
         }
-
-        let is_closed = matches!(self.gate, Some(Gate::Waiting | Gate::Paused));
-        blockers.update(
-            "gate",
-            self.gate.filter(|_| is_closed).map(|gate| format!("{gate}, so records stay in the source")),
-        );
-        let is_full = self.dead_letters >= limits.max_dead_letters;
-        let full = || {
-            format!("{} reach limits.max_dead_letters, so intake pauses: redrive or discard them", self.dead_letters)
-        };
-        blockers.update("dead letters", is_full.then(full));
-        blockers.update("expressions", self.ruleset.as_ref().and_then(|ruleset| ruleset.breaker.complaint()));
-        for endpoint in &core.endpoints {
-            blockers.update(&format!("endpoint {}", endpoint.name), endpoint.pace.complaint());
-        }
-        let is_busy = self.session.as_ref().is_some_and(|session| session.in_flight.records() > 0);
-        let calls = self.ruleset.iter().flat_map(|ruleset| &ruleset.calls).filter(|_| is_busy);
-        let ailing: Vec<_> =
-            calls.filter_map(|live| Some((format!("call {}", live.call.name), live.breaker.complaint()?))).collect();
-        self.ailing
-            .iter()
-            .filter(|subject| ailing.iter().all(|(still, _)| still != *subject))
-            .for_each(|subject| blockers.clear(subject));
-        ailing.iter().for_each(|(subject, cause)| blockers.set(subject, cause));
-        self.ailing = ailing.into_iter().map(|(subject, _)| subject).collect();
-
+        self.name_blockers();
         self.name_oldest(ctx);
-        blockers.log();
-        if !self.is_locating && self.session.is_some() && core.source.kind() == SourceKind::Log {
-            self.is_locating = true;
-            ctx.spawn(async move { core.source.locate(OffsetSpec::Latest).await }.into_actor(self).map(
-                |ends, ingest, _| {
-                    (ingest.is_locating, ingest.ends) = (false, ends.unwrap_or_default());
-                    ingest.publish_partitions();
-                },
-            ));
+        self.log_ties();
+        self.services.blockers.log();
+        self.services.handover.prune();
+        self.report_partitions(ctx);
+        // Letters may have been discarded through another instance.
+        self.pump(ctx);
+    }
+
+    pub(super) fn report_partitions(&mut self, ctx: &mut Context<Self>) {
+        self.publish_partitions();
+        if self.reporting.is_locating || self.session.is_none() || self.services.source.kind() != SourceKind::Log {
+            return;
+        }
+        self.reporting.is_locating = true;
+        let source = self.services.source.clone();
+        ctx.spawn(async move { source.locate(OffsetSpec::Latest).await }.into_actor(self).map(|ends, ingest, _| {
+            let count = ingest.reporting.partition_count();
+            (ingest.reporting.is_locating, ingest.reporting.ends) = (false, ends.unwrap_or_default());
+            ingest.publish_partitions();
+            if ingest.reporting.partition_count() != count {
+                ingest.steer();
+            }
+        }));
+    }
+
+    fn name_blockers(&mut self) {
+        let (services, blockers) = (&self.services, &self.services.blockers);
+        let closed = self.gate.filter(|gate| matches!(gate, Gate::Waiting | Gate::Paused));
+        blockers.update("gate", closed.map(|gate| format!("{gate}, so records stay in the source")));
+        let (dead_letters, pending_keys, has_lag) = {
+            let status = &services.snapshot.lock().status;
+            (
+                status.dead_letters,
+                status.pending.keys,
+                status.partitions.iter().any(|partition| partition.lag > Some(0)),
+            )
+        };
+        let is_full = dead_letters >= services.settings.limits.max_dead_letters;
+        let full =
+            || format!("{dead_letters} reach limits.max_dead_letters, so intake pauses: redrive or discard them");
+        blockers.update("dead letters", is_full.then(full));
+        let is_unread = has_lag && (closed.is_some() || is_full);
+        self.reporting.unread_since_ms =
+            is_unread.then(|| self.reporting.unread_since_ms.unwrap_or(services.clock.now_ms()));
+        for endpoint in &services.endpoints {
+            blockers.update(&format!("endpoint {}", endpoint.name), endpoint.rate.error());
+        }
+
+        // An open circuit blocks only while some record waits.
+        let is_waiting = pending_keys > 0 || self.session.as_ref().is_some_and(|session| !session.is_idle());
+        let ruleset = self.ruleset.as_ref().filter(|_| is_waiting);
+        blockers.update("expressions", ruleset.and_then(|ruleset| ruleset.expressions.error()));
+        let calls = ruleset.iter().flat_map(|ruleset| &ruleset.calls);
+        let ailing: Vec<_> =
+            calls.filter_map(|live| Some((format!("call {}", live.call.name), live.breaker.error()?))).collect();
+        let mended = self.reporting.ailing.iter().filter(|subject| ailing.iter().all(|(still, _)| still != *subject));
+        mended.for_each(|subject| blockers.clear(subject));
+        ailing.iter().for_each(|(subject, cause)| blockers.set(subject, cause));
+        self.reporting.ailing = ailing.into_iter().map(|(subject, _)| subject).collect();
+    }
+
+    fn log_ties(&mut self) {
+        let (ties, now_ms) = (self.services.metrics.ties.get(), self.services.clock.now_ms());
+        let (logged, logged_ms) = self.reporting.ties;
+        if ties > logged && now_ms - logged_ms >= TIES_LOG_GAP_MS {
+            self.reporting.ties = (ties, now_ms);
+            tracing::warn!(
+                "{} records had the timestamp of their key's latest in another partition, so their order is a guess; \
+                set `[source] version` to a field that orders them",
+                ties - logged
+            );
         }
     }
 
     fn name_oldest(&mut self, ctx: &mut Context<Self>) {
-        let oldest = self.session.as_mut().and_then(|session| {
-            let limit = match () {
-                () if !session.has_budget() => ", and the budget in [limits] is full",
-                () if session.is_short_of_keys() => ", and every key that [limits] allows is busy",
-                () => "",
-            };
-            Some((session.oldest().filter(|(.., since)| since.elapsed() >= SLOW_RECORD)?, limit))
-        });
-        let Some(((entry, key, since), limit)) = oldest else { return self.core.blockers.clear(OLDEST) };
-        let inquiry = key.as_ref().zip(self.session.as_mut()).map(|(key, session)| {
-            let (reply, inspection) = oneshot::channel();
-            session.routes.tell(key, |slot| ShardCommand::Inspect { slot, inspect: Inspect(reply) });
-            inspection
-        });
-        let blockers = self.core.blockers.clone();
+        let oldest = self.session.as_mut().and_then(|session| session.oldest());
+        let admitted_ms =
+            oldest.as_ref().map(|(.., since)| self.services.clock.now_ms() - since.elapsed().as_millis() as i64);
+        self.services.snapshot.lock().unfinished_since_ms =
+            admitted_ms.into_iter().chain(self.reporting.unread_since_ms).min();
+        let slow = oldest.filter(|(.., since)| since.elapsed() >= SLOW_RECORD).zip(self.session.as_mut());
+        let Some(((entry, key, since), session)) = slow else { return self.services.blockers.clear(OLDEST) };
+        let limit = if !session.has_budget() {
+            ", and the budget in [limits] is full"
+        } else if session.stalled.is_some() {
+            ", and every key that [limits] allows is busy"
+        } else {
+            ""
+        };
+        let (reply, explanation) = oneshot::channel();
+        session.routes.tell(&key, None, KeyCommand::Explain(reply));
+        session.routes.send();
+        let blockers = self.services.blockers.clone();
         let describe = async move {
-            let waiting_for = match inquiry {
-                Some(inquiry) => inquiry.await.ok().and_then(|inspection| inspection.waiting_for),
-                None => Some("its calls, the sinks or Redis".into()),
-            };
+            let waiting_for =
+                explanation.await.map_or(Some("its state, from Redis".into()), |explanation| explanation.waiting_for);
             let place = entry
                 .place
                 .map_or("a repair".into(), |(partition, offset)| format!("partition {partition}, offset {offset}"));
-            let key = key.map_or(String::new(), |key| format!(" (key `{key}`)"));
+            let key = key.public().map_or(String::new(), |key| format!(" (key `{key}`)"));
             let waiting_for = waiting_for.as_deref().unwrap_or("the sinks or Redis");
             blockers.replace(OLDEST, format!("{place}{key} waits for {waiting_for}{limit}"), since);
         };

@@ -1,267 +1,183 @@
 //! The live Key actors: starting, reaching and evicting them.
-//!
-//! Most records only repeat their key's last one, and waking an actor on another thread costs more than all the rest
-//! of such a record's way. So a route keeps the newest repeat, and sends it on ahead of whatever comes next.
 
 use std::sync::Arc;
 
 use actix::prelude::*;
-use dashmap::DashMap;
 use slab::Slab;
 
 use crate::flow::in_flight::Finished;
-use crate::flow::kept::Kept;
-use crate::flow::run::Run;
+use crate::flow::repeats::Signature;
 use crate::key::KeyCommand;
+use crate::key::directory::{Address, Directory, Route};
 use crate::key::shard::{Shard, ShardCommand, ShardCommands};
 use crate::port::KeyName;
-use crate::rules::Rules;
-use crate::rules::input::Input;
-use crate::ruleset::Ruleset;
 
-/// A larger repeat goes to its Key at once: keeping it would double what the key weighs.
-const MAX_KEPT_BYTES: usize = 1024;
-/// A lane can begin while the rest are being made.
-const STEPS_PER_MESSAGE: usize = 1024;
-
-/// Only Ingest changes it. The admin API reads it, and holds no guard across an await.
-pub type Directory = DashMap<KeyName, Route, foldhash::fast::RandomState>;
-
-/// Where a Key actor is. Cloning an `Addr` for each record would cost more than handling it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Address {
-    shard: u32,
-    slot: u32,
-}
-
-pub struct Route {
-    address: Address,
-    /// The serial of the key's last record.
-    last: u64,
-    run: Option<Run>,
-    kept: Kept,
-    /// It is among [`Routes::unsaved`].
-    is_listed: bool,
-}
-
-impl Route {
-    #[inline]
-    fn list(&mut self, name: &KeyName, unsaved: &mut Vec<KeyName>) {
-        if !std::mem::replace(&mut self.is_listed, true) {
-            unsaved.push(name.clone());
-        }
-    }
-
-    fn is_durable(&self, durable: &Finished) -> bool {
-        !self.is_listed && durable.contains(self.last)
-    }
-}
-
-/// What becomes of a record of a live key.
-pub enum Way {
-    To(Address),
-    /// It is `unchanged`, and the route has taken it.
-    Kept,
-}
+/// A shard can begin while the rest are being made.
+const COMMANDS_PER_MESSAGE: usize = 1024;
 
 pub struct Routes {
     directory: Arc<Directory>,
-    shards: Shards,
+    shards: Vec<ShardHandle>,
     keys: usize,
-    /// The keys that have kept a repeat, or been doubted, since the last checkpoint began.
-    unsaved: Vec<KeyName>,
-    /// The first serial under the present rules.
-    rules_since: u64,
+    /// How many keys have work under way that holds no place in the budget.
+    busy: usize,
 }
-
-struct Shards(Vec<ShardHandle>);
 
 struct ShardHandle {
     shard: Addr<Shard>,
     /// What its next message will hold.
-    steps: Vec<ShardCommand>,
+    commands: Vec<ShardCommand>,
     slots: Slab<()>,
-    /// Idle actors that have no key.
-    spare: Vec<Address>,
 }
 
 impl ShardHandle {
+    #[inline]
+    fn push(&mut self, slot: u32, command: KeyCommand) {
+        self.commands.push(ShardCommand::Key(slot as usize, command));
+        if self.commands.len() >= COMMANDS_PER_MESSAGE {
+            self.send();
+        }
+    }
+
     fn send(&mut self) {
-        if !self.steps.is_empty() {
-            self.shard.do_send(ShardCommands(std::mem::take(&mut self.steps)));
+        if !self.commands.is_empty() {
+            self.shard.do_send(ShardCommands(std::mem::take(&mut self.commands)));
         }
-    }
-}
-
-impl Shards {
-    #[inline]
-    fn push(&mut self, to: Address, step: impl FnOnce(usize) -> ShardCommand) {
-        let handle = &mut self.0[to.shard as usize];
-        handle.steps.push(step(to.slot as usize));
-        if handle.steps.len() >= STEPS_PER_MESSAGE {
-            handle.send();
-        }
-    }
-
-    #[inline]
-    fn send_kept(&mut self, route: &mut Route) {
-        route.kept.send(|record| self.push(route.address, |slot| ShardCommand::Repeat { slot, record }));
-    }
-
-    fn start(&mut self, shard: usize, name: Option<KeyName>) -> Address {
-        let address = Address { shard: shard as u32, slot: self.0[shard].slots.insert(()) as u32 };
-        self.push(address, |slot| ShardCommand::Start { slot, name });
-        address
     }
 }
 
 impl Drop for Routes {
     fn drop(&mut self) {
         self.directory.clear();
-        self.shards.0.iter().for_each(|handle| handle.shard.do_send(ShardCommands(vec![ShardCommand::Close])));
+        self.shards.iter().for_each(|handle| handle.shard.do_send(ShardCommands(vec![ShardCommand::Close])));
     }
 }
 
 impl Routes {
     pub fn new(directory: Arc<Directory>, shards: impl Iterator<Item = Addr<Shard>>) -> Self {
-        let handle = |shard| ShardHandle { shard, steps: Vec::new(), slots: Slab::new(), spare: Vec::new() };
-        Self { directory, shards: Shards(shards.map(handle).collect()), keys: 0, unsaved: Vec::new(), rules_since: 0 }
+        let handle = |shard| ShardHandle { shard, commands: Vec::new(), slots: Slab::new() };
+        Self { directory, shards: shards.map(handle).collect(), keys: 0, busy: 0 }
     }
 
     pub fn keys(&self) -> usize {
         self.keys
     }
 
+    pub fn busy(&self) -> usize {
+        self.busy
+    }
+
     pub fn shards(&self) -> usize {
-        self.shards.0.len()
+        self.shards.len()
     }
 
-    /// `None` unless the key is live. It is then busy until record `sequence` is finished. A record that is
-    /// kept is taken out of `input`.
-    #[inline]
-    pub fn engage(&mut self, name: &KeyName, sequence: u64, input: &mut Input, rules: &Rules) -> Option<Way> {
-        let route = &mut *self.directory.get_mut(name)?;
-        let fingerprint = rules.fingerprint_of(input).filter(|_| input.record.size_bytes() <= MAX_KEPT_BYTES);
-        let origin = input.record.message.origin;
-        route.last = sequence;
-        let is_repeat = route.run.as_mut().zip(fingerprint).is_some_and(|(run, fingerprint)| {
-            run.extend(fingerprint, origin, self.rules_since)
-                && rules.lets_repeat(name.as_str(), &input.record, route.kept.previous())
-        });
-        if !is_repeat {
-            route.run = fingerprint.map(|fingerprint| Run::begin(fingerprint, origin, sequence));
-        } else if route.run.is_some_and(|run| run.is_settled()) {
-            route.kept.keep(std::mem::take(&mut input.record), rules.reads_previous);
-            route.list(name, &mut self.unsaved);
-            return Some(Way::Kept);
-        }
-        self.shards.send_kept(route);
-        route.kept.sent(Some(&input.record).filter(|_| rules.reads_previous && route.run.is_some()));
-        Some(Way::To(route.address))
+    pub fn is_live(&self, key: &KeyName) -> bool {
+        self.directory.contains_key(key)
     }
 
-    /// Notes that the key has settled on record `sequence`.
-    pub fn settle(&mut self, name: &KeyName, sequence: u64) {
-        if let Some(run) = self.directory.get_mut(name).as_deref_mut().and_then(|route| route.run.as_mut()) {
-            run.settle(sequence);
-        }
-    }
-
-    /// For a key some of whose writes the store has refused.
-    pub fn doubt(&mut self, name: &KeyName) {
-        if let Some(mut route) = self.directory.get_mut(name) {
-            route.run = None;
-            route.list(name, &mut self.unsaved);
-        }
-        self.tell(name, |slot| ShardCommand::KeyCommand { slot, order: KeyCommand::DoubtWrites });
-    }
-
-    /// Starts an actor for `name`, in the lane that has fewest. Without `has_state` it only makes records take turns.
-    pub fn start(&mut self, name: &KeyName, has_state: bool, sequence: u64) -> Address {
-        let shard = (0..self.shards()).min_by_key(|&shard| self.shards.0[shard].slots.len()).unwrap_or_default();
-        let address = self.shards.start(shard, has_state.then(|| name.clone()));
-        self.directory.insert(
-            name.clone(),
-            Route { address, last: sequence, run: None, kept: Kept::default(), is_listed: false },
-        );
+    /// Gives `key` an actor, in the shard that has fewest or else in the first.
+    pub fn start(&mut self, key: &KeyName, spreads: bool) {
+        let fewest = (0..self.shards.len()).min_by_key(|&shard| self.shards[shard].slots.len());
+        let shard = fewest.filter(|_| spreads).unwrap_or_default();
+        let address = Address { shard: shard as u32, slot: self.shards[shard].slots.insert(()) as u32 };
+        self.shards[shard].push(address.slot, KeyCommand::Assign(key.clone()));
+        self.directory.insert(key.clone(), Route { address, last: 0, held: 0, is_busy: false, run: None });
         self.keys += 1;
-        address
     }
 
-    /// An idle actor for one keyless record.
-    pub fn borrow(&mut self, shard: usize) -> Address {
-        self.shards.0[shard].spare.pop().unwrap_or_else(|| self.shards.start(shard, None))
-    }
-
-    pub fn give_back(&mut self, address: Address) {
-        self.shards.0[address.shard as usize].spare.push(address);
-    }
-
-    /// `step` is made from the actor's slot.
+    /// Sends a live key something that holds a place in the budget. Anything without a `signature` ends its run.
     #[inline]
-    pub fn push(&mut self, to: Address, step: impl FnOnce(usize) -> ShardCommand) {
-        self.shards.push(to, step);
+    pub fn deliver(&mut self, key: &KeyName, sequence: u64, signature: Option<Signature>, command: KeyCommand) {
+        let Some(mut route) = self.directory.get_mut(key) else { return };
+        route.run = signature.map(|signature| match route.run {
+            Some((last, since)) if signature.repeats(&last) => (signature, since),
+            _ => (signature, sequence),
+        });
+        route.last = sequence;
+        route.held += 1;
+        self.shards[route.address.shard as usize].push(route.address.slot, command);
     }
 
-    /// Reaches a key after all its records so far. Does nothing unless it is live.
-    pub fn tell(&mut self, name: &KeyName, step: impl FnOnce(usize) -> ShardCommand) {
-        if let Some(mut route) = self.directory.get_mut(name) {
-            self.shards.send_kept(&mut route);
-            self.shards.push(route.address, step);
+    /// Sends a live key something that holds no such place. With a `sequence`, the key is not evicted before a
+    /// checkpoint has covered that.
+    #[inline]
+    pub fn tell(&mut self, key: &KeyName, sequence: Option<u64>, command: KeyCommand) {
+        if let Some(mut route) = self.directory.get_mut(key) {
+            route.last = sequence.unwrap_or(route.last);
+            self.shards[route.address.shard as usize].push(route.address.slot, command);
         }
-        self.send();
     }
 
-    /// Has the keys hand over all that they know, for a checkpoint.
-    pub fn save(&mut self) {
-        self.broadcast(false, || ShardCommand::Save);
-        self.unsaved.clear();
+    /// Notes that a key has given back the place of `sequence`. If it `has_settled` on that record, and all since have
+    /// repeated it, this returns the last of those.
+    #[inline]
+    pub fn release(&mut self, key: &KeyName, sequence: u64, has_settled: bool) -> Option<Signature> {
+        let mut route = self.directory.get_mut(key)?;
+        route.held -= 1;
+        route.run.take_if(|(_, since)| has_settled && *since <= sequence).map(|(last, _)| last)
     }
 
-    /// Records from `sequence` on run under `ruleset`, which ends every run.
-    pub fn adopt(&mut self, ruleset: &Arc<Ruleset>, sequence: u64) {
-        self.rules_since = sequence;
-        self.broadcast(true, || ShardCommand::Adopt(ruleset.clone()));
-    }
-
-    /// Reaches every lane after all records so far.
-    fn broadcast(&mut self, stay_listed: bool, step: impl Fn() -> ShardCommand) {
-        for name in &self.unsaved {
-            if let Some(mut route) = self.directory.get_mut(name) {
-                route.is_listed = stay_listed;
-                self.shards.send_kept(&mut route);
-            }
+    pub fn set_busy(&mut self, key: &KeyName, is_busy: bool, sequence: u64) {
+        if let Some(mut route) = self.directory.get_mut(key) {
+            self.busy = self.busy + usize::from(is_busy) - usize::from(route.is_busy);
+            (route.is_busy, route.last) = (is_busy, sequence);
         }
-        self.shards.0.iter_mut().for_each(|handle| handle.steps.push(step()));
+    }
+
+    /// Frees the actor of a keyless record that has finished, and so has nothing left to save.
+    pub fn evict_if_idle(&mut self, key: &KeyName) {
+        if let Some((_, route)) = self.directory.remove_if(key, |_, route| !route.is_active()) {
+            self.vacate(route.address);
+        }
+    }
+
+    fn vacate(&mut self, address: Address) {
+        let handle = &mut self.shards[address.shard as usize];
+        handle.slots.remove(address.slot as usize);
+        handle.push(address.slot, KeyCommand::Vacate);
+        self.keys -= 1;
+    }
+
+    /// Ends every run, for new rules.
+    pub fn end_runs(&mut self) {
+        self.directory.iter_mut().for_each(|mut route| route.run = None);
+    }
+
+    /// Reaches every shard after all records so far.
+    pub fn broadcast(&mut self, command: impl Fn() -> ShardCommand) {
+        self.shards.iter_mut().for_each(|handle| handle.commands.push(command()));
         self.send();
     }
 
     pub fn send(&mut self) {
-        self.shards.0.iter_mut().for_each(ShardHandle::send);
+        self.shards.iter_mut().for_each(ShardHandle::send);
     }
 
-    /// Evicts keys whose last record is among the `durable`: those silent since `idle_before`, and in any case the
-    /// `at_least` that were used longest ago. Returns how many.
-    pub fn evict(&mut self, durable: &Finished, idle_before: u64, at_least: usize) -> usize {
+    /// Evicts idle keys whose last record is among the `durable`: those silent since `idle_before`, and in any case the
+    /// `at_least` that were used longest ago. `may_go` has the last word on each. Returns how many.
+    pub fn evict(
+        &mut self,
+        durable: &Finished,
+        idle_before: u64,
+        at_least: usize,
+        mut may_go: impl FnMut(&KeyName) -> bool,
+    ) -> usize {
+        let is_durable = |route: &Route| !route.is_active() && durable.contains(route.last);
         let mut before = idle_before;
         if at_least > 0 {
             let mut lasts: Vec<u64> =
-                self.directory.iter().filter(|route| route.is_durable(durable)).map(|route| route.last).collect();
+                self.directory.iter().filter(|route| is_durable(route)).map(|route| route.last).collect();
             before = before.max(if at_least < lasts.len() { *lasts.select_nth_unstable(at_least).1 } else { u64::MAX });
         }
         let mut evicted = Vec::new();
-        self.directory.retain(|_, route| {
-            let goes = route.last < before && route.is_durable(durable);
+        self.directory.retain(|key, route| {
+            let goes = route.last < before && is_durable(route) && may_go(key);
             evicted.extend(goes.then_some(route.address));
             !goes
         });
         // The map's order is random, and a simulation must be able to repeat itself.
         evicted.sort_unstable();
-        for &address in &evicted {
-            self.shards.0[address.shard as usize].slots.remove(address.slot as usize);
-            self.shards.push(address, |slot| ShardCommand::Evict { slot });
-        }
-        self.keys -= evicted.len();
+        evicted.iter().for_each(|&address| self.vacate(address));
         self.send();
         evicted.len()
     }

@@ -13,7 +13,7 @@ const RULES: &str =
     "calls.c = { endpoint = 'api', body = 'record.value' }\nwrites = [{ key = '{{key}}', value = 'calls.c' }]";
 
 struct Rig {
-    core: Arc<Core>,
+    services: Arc<Services>,
     ingest: Addr<Ingest>,
     ruleset: Arc<Ruleset>,
     source: Arc<FakeSource>,
@@ -30,11 +30,12 @@ impl Rig {
     fn on(store: &MemoryStore, source: Arc<FakeSource>, adjust: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = settings(RULES);
         adjust(&mut settings);
-        let (core, api) = core_with_calls(settings, store, source.clone());
-        let ruleset = ruleset(&core, &core.settings.rules);
+        let (services, api) = core_with_calls(settings, store, source.clone());
+        let ruleset = ruleset(&services, &services.settings.rules);
         let (threads, (catch_up, control)) = (vec![Thread(None)], probe());
-        let ingest = Ingest::new(core.clone(), threads, Outputs::new(&core, Vec::new(), None), catch_up).start();
-        let rig = Self { core, ingest, ruleset, source, store: store.clone(), api, control };
+        let ingest =
+            Ingest::new(services.clone(), threads, Outputs::new(&services, Vec::new(), None), catch_up).start();
+        let rig = Self { services, ingest, ruleset, source, store: store.clone(), api, control };
         rig.direct(Gate::Enabled);
         rig
     }
@@ -60,11 +61,11 @@ impl Rig {
     }
 
     fn count(&self, outcome: Outcome) -> u64 {
-        self.core.metrics.records[outcome as usize].get()
+        self.services.metrics.records[outcome as usize].get()
     }
 
     fn blocker(&self, subject: &str) -> String {
-        self.core.blockers.list().into_iter().find(|blocker| blocker.subject == subject).unwrap().cause
+        self.services.blockers.list().into_iter().find(|blocker| blocker.subject == subject).unwrap().cause
     }
 
     async fn stored(&self, key: &str) -> State {
@@ -87,7 +88,7 @@ fn admits_within_the_budget_and_names_what_holds_it() {
         (0..1000).for_each(|_| rig.source.publish("red", 0));
         rig.serve().await;
         pass(1000).await;
-        assert_eq!(rig.core.snapshot.lock().status.in_flight, 10);
+        assert_eq!(rig.services.snapshot.lock().status.in_flight, 10);
         assert_eq!(
             rig.blocker("oldest record"),
             "partition 0, offset 0 (key `red`) waits for call `c`, and the budget in [limits] is full"
@@ -101,9 +102,9 @@ fn evicted_keys_reload_and_repeat_no_call() {
         let mut rig = Rig::new(|settings| settings.limits.max_keys = 10);
         (0..600).for_each(|n| rig.source.publish(&format!("k{}", n % 200), 1));
         assert_eq!(rig.serve().await.len(), 200);
-        assert!(rig.count(Outcome::Unchanged) == 400 && (1..=10).contains(&rig.core.directory.len()));
+        assert!(rig.count(Outcome::Unchanged) == 400 && (1..=10).contains(&rig.services.directory.len()));
         pass(700_000).await;
-        assert_eq!(rig.core.directory.len(), 0, "idle keys go too");
+        assert_eq!(rig.services.directory.len(), 0, "idle keys go too");
     });
 }
 
@@ -120,7 +121,7 @@ fn a_successor_repeats_only_what_was_unfinished() {
         let (released, release) = oneshot::channel();
         rig.source.assign.send(Assignment { topic_id: 1, partitions: Vec::new(), released: Some(released) }).unwrap();
         release.await.unwrap_err();
-        assert_eq!(rig.core.snapshot.lock().status.role, Role::Standby);
+        assert_eq!(rig.services.snapshot.lock().status.role, Role::Standby);
 
         let mut successor = rig.successor(|_| ());
         assert_eq!(successor.serve().await, [0]);
@@ -138,12 +139,12 @@ fn the_gate_holds_or_skips_and_skipped_ranges_replay() {
         rig.direct(Gate::Disabled);
         rig.control.next().await;
         assert!(rig.serve().await.is_empty() && rig.count(Outcome::Skipped) == 1);
-        assert_eq!(rig.core.snapshot.lock().status.partitions[0].skipped, [(0, 1)]);
+        assert_eq!(rig.services.snapshot.lock().status.partitions[0].skipped, [(0, 1)]);
 
         rig.direct(Gate::Enabled);
         rig.source.publish("blue", 2);
         assert_eq!(rig.serve().await, [2]);
-        claim::replay(&rig.core, 1, Replay::Skipped).await.unwrap();
+        claim::replay(&rig.services, 1, Replay::Skipped).await.unwrap();
         assert_eq!((rig.serve().await, rig.store.get("red").unwrap()), (vec![1], "1".into()));
     });
 }
@@ -162,9 +163,9 @@ fn a_lost_tail_is_rebuilt_unprompted_and_an_emptied_store_waits_for_a_replay() {
 
         rig.store.restore(Default::default());
         assert!(rig.serve().await.is_empty() && rig.blocker("position").starts_with("Redis was emptied"));
-        claim::replay(&rig.core, 1, Replay::From(OffsetSpec::Earliest)).await.unwrap();
+        claim::replay(&rig.services, 1, Replay::From(OffsetSpec::Earliest)).await.unwrap();
         assert_eq!(rig.serve().await, [1, 2]);
-        assert!(rig.core.blockers.list().is_empty());
+        assert!(rig.services.blockers.list().is_empty());
     });
 }
 
@@ -190,7 +191,7 @@ fn an_evicted_key_does_not_go_on_from_a_state_that_lost_its_tail() {
         rig.source.publish("red", 2);
         rig.serve().await;
         pass(700_000).await;
-        assert_eq!(rig.core.directory.len(), 0);
+        assert_eq!(rig.services.directory.len(), 0);
 
         rig.store.restore(snapshot);
         rig.source.publish("red", 2);
@@ -222,7 +223,7 @@ fn a_standby_reads_nothing_until_the_leaders_lease_has_run_out() {
         leader.serve().await;
         let mut standby = leader.successor(|settings| settings.single = true);
         pass(60_000).await;
-        assert!(standby.serve().await.is_empty() && standby.core.snapshot.lock().status.role == Role::Standby);
+        assert!(standby.serve().await.is_empty() && standby.services.snapshot.lock().status.role == Role::Standby);
         leader.ingest.send(Stop).await.unwrap();
         pass(claim::LEASE.as_millis() as u64).await;
         assert_eq!(standby.serve().await, [0]);
@@ -258,7 +259,7 @@ fn a_partition_that_comes_back_is_reloaded_and_leaves_nothing_behind() {
             assert_eq!(first.serve_for(50).await, [8], "cycle {cycle}");
         }
         pass(2000).await;
-        let status = first.core.snapshot.lock().status.clone();
+        let status = first.services.snapshot.lock().status.clone();
         assert_eq!(
             (status.in_flight, status.partitions[0].lag, first.store.get("red").unwrap()),
             (0, Some(0), "8".into())
@@ -336,7 +337,7 @@ fn a_repeat_is_none_under_new_rules_even_when_the_old_ones_come_back() {
         rig.serve().await;
         rig.source.publish("red", 1);
         let _waiting = rig.api.next().await;
-        rig.ruleset = ruleset(&rig.core, &toml::from_str(&new).unwrap());
+        rig.ruleset = ruleset(&rig.services, &toml::from_str(&new).unwrap());
         rig.direct(Gate::Enabled);
         assert_eq!(rig.serve().await, [11]);
         rig.ruleset = old;
@@ -360,7 +361,7 @@ fn a_live_key_may_outlast_its_stored_state() {
         }
         assert_eq!(rig.store.get("red"), None);
         rig.source.publish("red", 1);
-        assert!(rig.serve().await.is_empty() && rig.core.metrics.fenced.get() == 0);
+        assert!(rig.serve().await.is_empty() && rig.services.metrics.fenced.get() == 0);
     });
 }
 

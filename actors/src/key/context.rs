@@ -1,88 +1,86 @@
-//! What the Key actors of one lane share: their addresses, their Enrich actors, and one outbox for the Writer.
+//! What the Key actors of one shard share: their addresses, their Enrich actors, their timers, and one outbox.
 
 use std::cell::{Cell, RefCell};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use actix::prelude::*;
 
-use super::{Key, KeyCommand};
-use crate::blockers::Blockers;
-use crate::enrich::cache::Cache;
-use crate::enrich::{Enrich, SharedEndpoint, Traffic};
-use crate::flow::in_flight::RecordId;
-use crate::pipeline::Core;
-use crate::port::{ApiFactory, Store};
-use crate::rules::decide::Outcome;
-use crate::ruleset::Ruleset;
-use crate::writer::{Commit, ReadFence, Receipt, Report};
+use super::loader::{Load, Loads};
+use super::{CallFinished, Key, KeyCommand};
+use crate::enrich::{self, Enrich, SharedEndpoint};
+use crate::live::gauges::Memory;
+use crate::live::ruleset::Ruleset;
+use crate::port::Token;
+use crate::services::Services;
+use crate::state::effects::{Event, Receipt};
+use crate::writer::{Commit, Entry, ReadFence, Report};
 
 /// The Writer can begin a checkpoint's states while the rest are being made.
 const COMMITS_PER_REPORT: usize = 512;
 
-/// What the keys of all lanes share, for one assignment.
+/// What the keys of all shards share, for one assignment.
 pub struct Shared {
-    pub store: Arc<dyn Store>,
+    pub services: Arc<Services>,
+    pub enrich: Arc<enrich::Session>,
+    pub memory: Arc<Memory>,
     pub read_fence: Arc<ReadFence>,
-    pub blockers: Blockers,
     pub writer: Recipient<Report>,
-    pub api: ApiFactory,
-    pub endpoints: Vec<Arc<SharedEndpoint>>,
-    pub cache: Arc<Cache>,
-    pub traffic: Arc<Traffic>,
-    /// The bytes that idle and busy keys hold as state.
-    pub remembered: AtomicUsize,
-    pub state_ttl: Option<Duration>,
-    /// A hash of the pipeline's name.
-    pub pipeline: u64,
+    pub versions: Versions,
+    /// When the assignment began, in Unix milliseconds.
+    pub opened_ms: i64,
+    /// The gate is not open, so pending records make no calls.
+    pub holds_pending: AtomicBool,
 }
 
-impl Shared {
-    pub fn new(core: &Core, writer: Recipient<Report>, read_fence: Arc<ReadFence>) -> Self {
-        Self {
-            store: core.store.clone(),
-            read_fence,
-            blockers: core.blockers.clone(),
-            writer,
-            api: core.api.clone(),
-            endpoints: core.endpoints.clone(),
-            cache: core.cache.clone(),
-            traffic: Arc::default(),
-            remembered: 0.into(),
-            state_ttl: core.settings.state_ttl,
-            pipeline: xxhash_rust::xxh3::xxh3_64(core.settings.name.as_bytes()),
-        }
+/// Gives the states that one assignment stores their versions, counting on from a random first one.
+pub struct Versions {
+    pub first: Token,
+    count: AtomicU64,
+}
+
+impl Default for Versions {
+    fn default() -> Self {
+        Self { first: Token::fresh(), count: 0.into() }
     }
 }
 
-/// The lane's Key actors, by slot.
+impl Versions {
+    #[inline]
+    pub fn next(&self) -> Token {
+        Token(self.first.0 + self.count.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// The shard's Key actors, by slot.
 #[derive(Default)]
 pub(super) struct KeyTable {
-    table: RefCell<Vec<KeySlot>>,
+    slots: RefCell<Vec<Slot>>,
     /// The slots that the next checkpoint asks to save.
     dirty: RefCell<Vec<usize>>,
 }
 
-#[derive(Default)]
-struct KeySlot {
-    key: Option<Addr<Key>>,
+struct Slot {
+    key: Addr<Key>,
     is_listed: bool,
+    /// When the key wants [`Event::Timer`].
+    timer_ms: Option<i64>,
 }
 
 impl KeyTable {
-    pub fn put(&self, slot: usize, key: Addr<Key>) {
-        let mut table = self.table.borrow_mut();
-        if slot >= table.len() {
-            table.resize_with(slot + 1, KeySlot::default);
-        }
-        table[slot].key = Some(key);
+    pub fn len(&self) -> usize {
+        self.slots.borrow().len()
     }
 
-    /// With its address gone, a Key stops once it has done what its mailbox holds.
-    pub fn vacate(&self, slot: usize) {
-        self.table.borrow_mut()[slot].key = None;
+    pub fn push(&self, key: Addr<Key>) {
+        self.slots.borrow_mut().push(Slot { key, is_listed: false, timer_ms: None });
+    }
+
+    pub fn clear(&self) {
+        self.slots.take();
     }
 
     #[inline]
@@ -90,72 +88,70 @@ impl KeyTable {
     where
         Key: Handler<M>,
     {
-        if let Some(key) = &self.table.borrow()[slot].key {
-            key.do_send(message);
+        if let Some(slot) = self.slots.borrow().get(slot) {
+            slot.key.do_send(message);
         }
     }
 
-    pub fn tell_all(&self, order: KeyCommand) {
-        self.table.borrow().iter().flat_map(|seat| &seat.key).for_each(|key| key.do_send(order));
+    pub fn tell_all(&self, command: impl Fn() -> KeyCommand) {
+        self.slots.borrow().iter().for_each(|slot| slot.key.do_send(command()));
     }
 
     #[inline]
     pub fn list_dirty(&self, slot: usize) {
-        if !std::mem::replace(&mut self.table.borrow_mut()[slot].is_listed, true) {
+        if self.slots.borrow_mut().get_mut(slot).is_some_and(|slot| !std::mem::replace(&mut slot.is_listed, true)) {
             self.dirty.borrow_mut().push(slot);
         }
     }
 
     /// Asks the dirty keys to save, and tells how many those are.
     fn ask_to_save(&self) -> usize {
-        let (mut table, mut count) = (self.table.borrow_mut(), 0);
-        for slot in self.dirty.take() {
-            table[slot].is_listed = false;
-            if let Some(key) = &table[slot].key {
-                key.do_send(KeyCommand::Save);
-                count += 1;
-            }
+        let (mut slots, dirty) = (self.slots.borrow_mut(), self.dirty.take());
+        for &slot in &dirty {
+            slots[slot].is_listed = false;
+            slots[slot].key.do_send(KeyCommand::Save);
         }
-        count
+        dirty.len()
     }
 }
 
-/// Asks the lane to send the outbox.
+/// Asks the shard for something that only its actor can do.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Flush;
+pub enum Nudge {
+    /// Send the outbox.
+    Flush,
+    Load,
+    /// Watch the timers.
+    Tick,
+}
 
 pub(super) struct ShardContext {
     pub shared: Arc<Shared>,
     pub table: Rc<KeyTable>,
     /// By endpoint.
     pub enrichers: Vec<Addr<Enrich>>,
+    pub loads: RefCell<Loads>,
+    /// When each slot is due. An entry counts only while the slot's own time agrees.
+    timers: RefCell<BinaryHeap<Reverse<(i64, usize)>>>,
+    is_ticking: Cell<bool>,
     ruleset: RefCell<Arc<Ruleset>>,
-    shard: Recipient<Flush>,
+    shard: Recipient<Nudge>,
     outbox: RefCell<Option<Report>>,
-    /// Records in the outbox that reused every result.
-    unchanged: Cell<u64>,
     saves_due: Cell<usize>,
 }
 
 impl ShardContext {
-    pub fn new(shared: Arc<Shared>, thread: usize, ruleset: Arc<Ruleset>, shard: Recipient<Flush>) -> Self {
+    pub fn new(shared: Arc<Shared>, thread: usize, ruleset: Arc<Ruleset>, shard: Recipient<Nudge>) -> Self {
         let table = Rc::<KeyTable>::default();
         let enricher = |endpoint: &Arc<SharedEndpoint>| {
-            let (api, table) = ((shared.api)(&endpoint.name), table.clone());
-            let answer = Box::new(move |slot, answered| table.send(slot, answered));
-            Enrich::new(api, endpoint.clone(), thread, shared.traffic.clone(), answer).start()
+            let (api, table) = ((shared.services.api)(&endpoint.name), table.clone());
+            let reply_to_key = Box::new(move |slot, result| table.send(slot, CallFinished(result)));
+            Enrich::new(api, endpoint.clone(), shared.enrich.clone(), thread, reply_to_key).start()
         };
-        Self {
-            enrichers: shared.endpoints.iter().map(enricher).collect(),
-            shared,
-            table,
-            ruleset: RefCell::new(ruleset),
-            shard,
-            outbox: RefCell::default(),
-            unchanged: Cell::default(),
-            saves_due: Cell::default(),
-        }
+        let enrichers = shared.services.endpoints.iter().map(enricher).collect();
+        let (loads, timers, is_ticking, outbox, saves_due) = Default::default();
+        Self { shared, table, enrichers, loads, timers, is_ticking, ruleset: ruleset.into(), shard, outbox, saves_due }
     }
 
     pub fn ruleset(&self) -> Arc<Ruleset> {
@@ -163,32 +159,64 @@ impl ShardContext {
     }
 
     pub fn adopt(&self, ruleset: Arc<Ruleset>) {
-        self.flush();
+        self.table.tell_all(|| KeyCommand::Adopt(ruleset.clone()));
         self.ruleset.replace(ruleset);
     }
 
-    /// The first entry wakes the lane, which runs after all the keys that are awake already.
+    pub fn load(&self, load: Load) {
+        let mut loads = self.loads.borrow_mut();
+        if load.page.is_some() {
+            loads.pages.push_back(load)
+        } else {
+            loads.states.push_back(load)
+        }
+        if !std::mem::replace(&mut loads.is_served, true) {
+            self.shard.do_send(Nudge::Load);
+        }
+    }
+
     #[inline]
-    fn report(&self, add: impl FnOnce(&mut Report)) {
+    pub fn set_timer(&self, slot: usize, at_ms: Option<i64>) {
+        let mut slots = self.table.slots.borrow_mut();
+        let is_new = slots.get_mut(slot).is_some_and(|slot| std::mem::replace(&mut slot.timer_ms, at_ms) != at_ms);
+        if let Some(at_ms) = at_ms.filter(|_| is_new) {
+            self.timers.borrow_mut().push(Reverse((at_ms, slot)));
+            if !self.is_ticking.replace(true) {
+                self.shard.do_send(Nudge::Tick);
+            }
+        }
+    }
+
+    /// Wakes the keys whose time has come, and tells whether any timer is left.
+    pub fn fire_timers(&self) -> bool {
+        let (mut timers, now_ms) = (self.timers.borrow_mut(), self.shared.services.clock.now_ms());
+        while let Some(&Reverse((at_ms, slot))) = timers.peek().filter(|first| first.0.0 <= now_ms) {
+            timers.pop();
+            if self.table.slots.borrow_mut()[slot].timer_ms.take_if(|wanted_ms| *wanted_ms == at_ms).is_some() {
+                self.table.send(slot, KeyCommand::Event(Event::Timer, None));
+            }
+        }
+        self.is_ticking.set(!timers.is_empty());
+        self.is_ticking.get()
+    }
+
+    /// The first entry wakes the shard, which runs after all the keys that are awake already.
+    #[inline]
+    pub fn report(&self, add: impl FnOnce(&mut Report)) {
         add(self.outbox.borrow_mut().get_or_insert_with(|| {
-            self.shard.do_send(Flush);
+            self.shard.do_send(Nudge::Flush);
             Report::default()
         }));
     }
 
     #[inline]
-    pub fn finished_unchanged(&self, id: RecordId) {
-        self.unchanged.set(self.unchanged.get() + 1);
-        let receipt = Receipt { id, outcome: Some(Outcome::Unchanged), is_settled: true };
-        self.report(|report| report.finished.push(receipt));
+    pub fn release(&self, receipts: impl IntoIterator<Item = Receipt>) {
+        receipts.into_iter().for_each(|receipt| self.report(|report| report.receipts.push(receipt)));
     }
 
     pub fn commit(&self, commit: Commit) {
-        self.report(|report| match commit.receipt.filter(|_| commit.is_empty()) {
-            Some(receipt) => report.finished.push(receipt),
-            None => report.commits.push(commit),
-        });
-        if self.outbox.borrow().as_ref().is_some_and(|report| report.commits.len() >= COMMITS_PER_REPORT) {
+        self.report(|report| report.entries.push(Entry::commit(commit, &self.shared.memory)));
+        if self.outbox.borrow().as_ref().is_some_and(|report| report.entries.len() >= COMMITS_PER_REPORT) {
             self.flush();
         }
     }
@@ -206,7 +234,6 @@ impl ShardContext {
     }
 
     pub fn flush(&self) {
-        self.ruleset.borrow().count_reused(self.unchanged.take());
         if let Some(report) = self.outbox.take() {
             self.shared.writer.do_send(report);
         }

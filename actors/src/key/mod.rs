@@ -1,280 +1,269 @@
 //! **Key** applies one key's records in order.
 //!
-//! It owns the key's [`State`] and its queue of unfinished records, which Ingest's budget bounds. It never blocks
-//! its mailbox: while the record at the head waits for calls, later ones queue behind it. It fails only by a panic,
-//! which ends the process.
+//! It owns the key's [`KeyState`], passes each event through [`transition`], and carries the effects out: requests go to
+//! Enrich, and commits to the Writer. It never blocks its mailbox, and does not wait for a commit before it makes the
+//! next. If the store rejects one, it loads its state again and repeats what was not stored (`reload`). Ingest's budget
+//! and `limits.max_buffer` bound what it holds. It fails only by a panic, which ends the process.
 
+mod conditions;
 pub mod context;
-mod finish;
-mod hold;
+pub mod directory;
+mod loader;
+mod reload;
 pub mod shard;
-#[cfg(test)]
-mod tests;
-mod work;
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use actix::prelude::*;
+use conditions::LiveConditions;
+use context::ShardContext;
+use reload::Reload;
+use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use crate::enrich::Answered;
+use crate::enrich::handle::CallHandle;
+use crate::enrich::{StartCall, StartCalls};
 use crate::flow::in_flight::RecordId;
-use crate::port::{KeyName, LetterOp, Token};
-use crate::rules::decide::Decision;
-use crate::rules::input::{Delivery, Input, Kind};
-use crate::rules::record::Record;
-use crate::rules::state::State;
-use crate::ruleset::Ruleset;
-use context::ShardContext;
-use work::Work;
+use crate::live::ruleset::Ruleset;
+use crate::port::{Expected, KeyCommit, KeyName, StateSwap, Token};
+use crate::state::effects::{CallId, CallRequest, CallResult, Changes, Effects, Event, Receipt, Reply};
+use crate::state::{self, KeyState, transition};
+use crate::status::explain::explain;
+use crate::status::view::Explanation;
+use crate::writer::Commit;
 
-/// An admitted record, or a repair.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Process {
-    pub id: RecordId,
-    pub input: Input,
-    pub repair: Option<Box<RepairTask>>,
-}
-
-/// What the step that finishes a repair removes.
-pub struct RepairTask {
-    /// From the store's queue of repairs.
-    pub entry: String,
-    /// The dead letter that is being redriven.
-    pub letter: Option<LetterOp>,
-}
-
-/// The newest of the records that Ingest has counted as unchanged. All before it are finished.
-#[derive(Message)]
-#[rtype(result = "()")]
-struct Repeat(Record);
+/// Smaller changes of a key's size are not worth touching a counter that all threads share.
+const SIZE_GRAIN: usize = 512;
 
 #[derive(Message)]
-#[rtype(result = "()")]
-struct Loaded(Token, State);
-
-#[derive(Message, Clone, Copy)]
 #[rtype(result = "()")]
 pub enum KeyCommand {
+    /// Become the actor of this key. An actor serves one key after another.
+    Assign(KeyName),
+    Vacate,
+    /// With an id that only keeps the key from being evicted until the event is handled.
+    Event(Event, Option<RecordId>),
     /// Hand the state to the Writer, for a checkpoint.
     Save,
-    /// Decide again, under new rules.
-    Reconsider,
-    /// Make the waiting record dead.
-    Abandon,
-    /// The store refused some of the key's writes.
-    DoubtWrites,
+    /// Take up the shard's new rules.
+    Adopt(Arc<Ruleset>),
+    /// The store has rejected a commit.
+    Rollback(RecordId),
+    /// Not answered while the state is not loaded.
+    Explain(oneshot::Sender<Explanation>),
     Stop,
 }
 
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Inspect(pub oneshot::Sender<Inspection>);
-
-#[derive(Default)]
-pub struct Inspection {
-    /// `None` until it is loaded.
-    pub state: Option<State>,
-    pub unfinished: usize,
-    pub waiting_for: Option<String>,
-}
-
 struct Key {
-    /// `None` for an actor that takes keyless records in turn, and has no state.
-    name: Option<KeyName>,
     slot: usize,
     context: Rc<ShardContext>,
     /// Replaced in the order of the mailbox, so that a repeat which Ingest has sent is still one when it arrives.
     ruleset: Arc<Ruleset>,
-    state: State,
-    /// The state's version in the store, once all that was handed to the Writer is stored. `None` until it is loaded.
-    version: Option<Token>,
-    /// That version has an expiry, which a wait or a run of filtered records can outlast.
-    expires: bool,
-    /// The state has moved on since it was last handed to the Writer.
-    is_dirty: bool,
-    /// What it has added to the bytes that all keys remember.
+    name: KeyName,
+    state: KeyState,
+    /// The state's version in the store, once all that was handed to the Writer is stored.
+    version: Token,
+    /// Set while the state is being loaded.
+    reload: Option<Box<Reload>>,
+    /// Tells the loads that it waits for from earlier ones.
+    generation: u64,
+    is_paging: bool,
+    /// The requests under way, by id.
+    calls: SmallVec<[RunningCall; 2]>,
+    /// What Ingest was last told.
+    is_busy: bool,
+    /// What it has added to the bytes that all keys hold.
     size_bytes: usize,
-    queue: VecDeque<Work>,
-    /// The number of the work at the head of the queue.
-    head: u64,
-    /// For overlapping calls: the state after the queued records that were looked at, and the first that was not.
-    ahead: Option<Box<(State, u64)>>,
-    calls_out: usize,
+}
+
+struct RunningCall {
+    id: CallId,
+    input: u128,
+    idempotency_key: u128,
+    handle: CallHandle,
 }
 
 impl Actor for Key {
     type Context = Context<Self>;
 }
 
-impl Drop for Key {
-    fn drop(&mut self) {
-        self.context.shared.remembered.fetch_sub(self.size_bytes, Ordering::Relaxed);
-    }
-}
-
 impl Key {
-    fn new(name: Option<KeyName>, slot: usize, context: Rc<ShardContext>) -> Self {
+    fn new(slot: usize, context: Rc<ShardContext>) -> Self {
         Self {
-            version: name.is_none().then_some(Token::ABSENT),
-            name,
             slot,
             ruleset: context.ruleset(),
             context,
-            state: State::default(),
-            expires: false,
-            is_dirty: false,
+            name: "".into(),
+            state: KeyState::default(),
+            version: Token::ABSENT,
+            reload: None,
+            generation: 0,
+            is_paging: false,
+            calls: SmallVec::new(),
+            is_busy: false,
             size_bytes: 0,
-            queue: VecDeque::new(),
-            head: 0,
-            ahead: None,
-            calls_out: 0,
         }
     }
 
-    fn name(&self) -> Option<&str> {
-        self.name.as_ref().map(KeyName::as_str)
+    fn vacate(&mut self) {
+        self.context.shared.memory.keys.subtract(self.size_bytes);
+        *self = Self {
+            generation: self.generation + 1,
+            ruleset: self.ruleset.clone(),
+            ..Self::new(self.slot, self.context.clone())
+        };
     }
 
-    fn enqueue(&mut self, work: Work) {
-        // Thousands of keys each queue a record or two, and a queue left to itself makes room for four.
-        if self.queue.len() < 4 {
-            self.queue.reserve_exact(1);
-        }
-        self.queue.push_back(work);
+    fn conditions(&self) -> LiveConditions<'_> {
+        LiveConditions { shared: &self.context.shared, ruleset: &self.ruleset, calls: &self.calls }
     }
 
-    /// Finishes `work`, which is at the head, or gives it back to wait.
     #[inline]
-    fn attempt(&mut self, mut work: Work, ctx: &mut Context<Self>) -> Option<Work> {
-        self.ruleset.rules.prepare(&mut self.state, &mut work.job.input);
-        loop {
-            match self.ruleset.rules.decide(self.name(), &self.state, &work.job.input, &work.answers) {
-                Decision::CallRequest(asks) if work.is_abandoned => work.give_up(&asks),
-                Decision::CallRequest(asks) => {
-                    self.calls_out -= work.keep_only(&asks);
-                    self.ask(&mut work, self.head, asks);
-                    return Some(work);
-                }
-                decision => {
-                    if self.must_hold(&mut work, &decision, ctx) {
-                        return Some(work);
-                    }
-                    self.calls_out -= work.keep_only(&[]);
-                    self.head += 1;
-                    self.finish(work.job, decision);
-                    return None;
-                }
+    fn apply(&mut self, event: Event) {
+        // Weighing a state takes time for each of its items, so the common events only add what they bring.
+        let brings = match &event {
+            Event::CallFinished(CallResult { reply: Reply::Answer(response), .. }) => Some(response.body.size()),
+            Event::Record(arrival, _) if arrival.record.size_bytes() < SIZE_GRAIN && self.state.queue.is_empty() => {
+                Some(0)
             }
+            _ => None,
+        };
+        let conditions = LiveConditions { shared: &self.context.shared, ruleset: &self.ruleset, calls: &self.calls };
+        let context = state::Context::new(&self.name, self.context.shared.services.clock.now_ms(), &conditions);
+        let effects = transition(&self.ruleset.rules, &mut self.state, event, &context);
+        if effects.forgets_cache {
+            self.context.shared.services.cache.forget(context.key_hash);
+        }
+        let size_bytes = brings.filter(|_| effects.commit.is_none()).map(|bytes| self.size_bytes + bytes);
+        self.carry_out(effects);
+        self.resize(size_bytes.unwrap_or_else(|| self.state.size_bytes()));
+    }
+
+    #[inline]
+    fn carry_out(&mut self, effects: Effects) {
+        let Effects { start, mut cancel, commit, receipts, timer_ms, is_busy, parked_bytes, avoided, .. } = effects;
+        let services = &self.context.shared.services;
+        avoided.into_iter().for_each(|(reused, ruled_out)| self.ruleset.count_avoided(1, reused, ruled_out));
+        if effects.is_tied {
+            services.metrics.ties.inc();
+        }
+        if effects.expressions_worked && self.ruleset.expressions.has_failed() {
+            self.ruleset.expressions.succeeded(services.clock.now_us(), services.clock.now_us());
+        }
+        if parked_bytes > 0 {
+            services.pending.unsaved.add(parked_bytes);
+        }
+        self.start(start);
+        if !cancel.is_empty() {
+            cancel.sort_unstable();
+            self.calls.retain(|call| cancel.binary_search(&call.id).is_err());
+        }
+        self.ask_for_page();
+        // A record in the budget keeps its key in memory by itself.
+        self.set_busy(self.is_paging || (is_busy && !self.state.queue.holds_id()));
+        self.context.set_timer(self.slot, timer_ms);
+        self.context.release(receipts);
+        if let Some(changes) = commit {
+            self.commit(*changes, false);
+        }
+        if self.state.is_dirty() && (!self.name.is_keyless() || self.state.is_or_must_be_stored()) {
+            self.context.table.list_dirty(self.slot);
         }
     }
 
-    /// Finishes what can be finished, in order, and starts the overlapping calls of what is left.
-    fn advance(&mut self, ctx: &mut Context<Self>) {
-        if self.version.is_none() {
+    fn set_busy(&mut self, is_busy: bool) {
+        if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
+            self.context.report(|report| report.activity.push((self.name.clone(), is_busy)));
+        }
+    }
+
+    fn start(&mut self, requests: Vec<CallRequest>) {
+        let (ruleset, context) = (&self.ruleset, &self.context);
+        let mut requests = requests.into_iter().peekable();
+        while let Some(endpoint) = requests.peek().map(|first| ruleset.calls[first.call].endpoint) {
+            let (shared, mut calls) = (&context.shared.services.endpoints[endpoint], SmallVec::new());
+            while let Some(request) = requests.next_if(|next| ruleset.calls[next.call].endpoint == endpoint) {
+                let (id, input, idempotency_key) = (request.id, request.input, request.idempotency_key);
+                let (call, handle) = StartCall::new(ruleset.calls[request.call].clone(), request, self.slot, shared);
+                self.calls.push(RunningCall { id, input, idempotency_key, handle });
+                calls.push(call);
+            }
+            shared.load.note_record(calls.len());
+            context.enrichers[endpoint].do_send(StartCalls(calls));
+        }
+    }
+
+    fn commit(&mut self, mut changes: Changes, ends_rollback: bool) {
+        let state = changes.saves_state.then(|| self.swap(&mut changes));
+        let Changes { saves_state, writes, index, letters, repaired, rows, offsets, receipts, published_us, attempts } =
+            changes;
+        self.context.commit(Commit {
+            key: self.name.clone(),
+            store: KeyCommit { state, writes, index, letters, repaired },
+            events: self.state.take_unsaved_events(saves_state),
+            rows,
+            offsets,
+            receipts,
+            published_us,
+            attempts,
+            ends_rollback,
+        });
+    }
+
+    /// The state, as the store's next version of this key.
+    fn swap(&mut self, changes: &mut Changes) -> StateSwap {
+        let conditions = LiveConditions { shared: &self.context.shared, ruleset: &self.ruleset, calls: &self.calls };
+        let context = state::Context::new(&self.name, self.context.shared.services.clock.now_ms(), &conditions);
+        let saved = self.state.save(&self.ruleset.rules, &context, changes);
+        let version = self.context.shared.versions.next();
+        let held = std::mem::replace(&mut self.version, if saved.head.is_some() { version } else { Token::ABSENT });
+        StateSwap {
+            key: self.name.clone(),
+            expected: if saved.may_have_expired { Expected::VersionOrExpired(held) } else { Expected::Version(held) },
+            version,
+            head: saved.head,
+            body: saved.body,
+            queue: saved.queue,
+            ttl: saved.ttl,
+            erasure: saved.erasure,
+        }
+    }
+
+    fn save(&mut self) {
+        if let Some(reload) = &mut self.reload {
+            reload.owes_save = true;
             return;
         }
-        while let Some(mut work) = self.queue.pop_front() {
-            if let Some(held) = work.held.take() {
-                ctx.cancel_future(held.0);
-            }
-            if let Some(waiting) = self.attempt(work, ctx) {
-                self.queue.push_front(waiting);
-                return self.look_ahead();
-            }
+        if self.state.is_dirty() && (!self.name.is_keyless() || self.state.is_or_must_be_stored()) {
+            self.commit(Changes { saves_state: true, ..Changes::default() }, false);
         }
-        (self.queue, self.ahead) = (VecDeque::new(), None);
+        if !self.state.queue.is_empty() {
+            if self.state.shed() {
+                self.context.table.list_dirty(self.slot);
+            }
+            self.resize(self.state.size_bytes());
+        }
+        self.context.saved();
     }
 
-    fn look_ahead(&mut self) {
-        let overlapping = self.ruleset.calls.iter().filter(|live| live.call.overlap);
-        // One key may fill its endpoints, but must not queue ahead of other keys.
-        let window: usize = overlapping.map(|live| self.context.shared.endpoints[live.endpoint].max_in_flight).sum();
-        if window == 0 || self.queue.len() < 2 || self.name().is_none() {
-            return;
-        }
-        let fresh = || Box::new((self.state.clone(), self.head));
-        let mut ahead = self.ahead.take().filter(|ahead| ahead.1 >= self.head).unwrap_or_else(fresh);
-        let mut queue = std::mem::take(&mut self.queue);
-        let (shadow, number) = &mut *ahead;
-        while let Some(work) = queue.get_mut((*number - self.head) as usize).filter(|_| self.calls_out < window) {
-            let asks = self.ruleset.rules.forecast(self.name(), shadow, &work.job.input);
-            if work.job.input.delivery != Delivery::Refresh {
-                self.ask(work, *number, asks);
-            }
-            *number += 1;
-        }
-        (self.queue, self.ahead) = (queue, Some(ahead));
-    }
-
-    fn waiting_for(&self) -> Option<String> {
-        let work = self.queue.front()?;
-        Some(match &work.held {
-            _ if self.version.is_none() => "its state, from Redis".into(),
-            Some(held) => format!("rules that work, or a record that gets through: {}", held.1),
-            None => {
-                let calls = work.asked.iter().filter_map(|asked| self.ruleset.calls.get(asked.call));
-                let describe = calls.map(|live| match live.breaker.last_error() {
-                    Some(error) => format!("call `{}` (its last error: {error})", live.call.name),
-                    None => format!("call `{}`", live.call.name),
-                });
-                describe.collect::<Vec<_>>().join(" and ")
-            }
-        })
-    }
-}
-
-impl Handler<Process> for Key {
-    type Result = ();
-
-    fn handle(&mut self, job: Process, ctx: &mut Context<Self>) {
-        let work = Work::new(job);
-        if self.version.is_none() {
-            self.enqueue(work);
-        } else if !self.queue.is_empty() {
-            self.enqueue(work);
-            self.look_ahead();
-        } else if let Some(waiting) = self.attempt(work, ctx) {
-            self.enqueue(waiting);
+    #[inline]
+    fn resize(&mut self, size_bytes: usize) {
+        if size_bytes.abs_diff(self.size_bytes) >= SIZE_GRAIN {
+            // Wraps around for a loss.
+            self.context.shared.memory.keys.add(size_bytes.wrapping_sub(self.size_bytes));
+            self.size_bytes = size_bytes;
         }
     }
-}
 
-impl Handler<Repeat> for Key {
-    type Result = ();
-
-    fn handle(&mut self, Repeat(record): Repeat, _: &mut Context<Self>) {
-        debug_assert!(self.queue.is_empty(), "a repeat must not overtake a record");
-        self.repeat(Input { record, kind: Kind::Record, delivery: Delivery::Stream });
-    }
-}
-
-impl Handler<Loaded> for Key {
-    type Result = ();
-
-    fn handle(&mut self, Loaded(version, state): Loaded, ctx: &mut Context<Self>) {
-        (self.version, self.state) = (Some(version), state);
-        self.expires = self.context.shared.state_ttl.is_some() || self.state.latest.is_none();
-        self.weigh();
-        self.advance(ctx);
-    }
-}
-
-impl Handler<Answered> for Key {
-    type Result = ();
-
-    fn handle(&mut self, Answered { work: number, answer }: Answered, ctx: &mut Context<Self>) {
-        let work = number.checked_sub(self.head).and_then(|index| self.queue.get_mut(index as usize));
-        let Some(is_complete) = work.and_then(|work| work.take_answer(answer)) else { return };
-        self.calls_out -= 1;
-        if number == self.head && (is_complete || self.ruleset.rules.is_chained()) {
-            self.advance(ctx);
-        } else {
-            self.look_ahead();
+    #[inline]
+    fn take_event(&mut self, event: Event, id: Option<RecordId>) {
+        if let Some(reload) = &mut self.reload {
+            return reload.inbox.push((event, id));
+        }
+        self.apply(event);
+        if let Some(id) = id {
+            self.context.release([Receipt::of(id)]);
         }
     }
 }
@@ -282,33 +271,61 @@ impl Handler<Answered> for Key {
 impl Handler<KeyCommand> for Key {
     type Result = ();
 
-    fn handle(&mut self, order: KeyCommand, ctx: &mut Context<Self>) {
-        match order {
-            KeyCommand::Save => self.save(),
-            KeyCommand::Reconsider => {
-                (self.ruleset, self.ahead) = (self.context.ruleset(), None);
-                self.advance(ctx);
-            }
-            KeyCommand::Abandon => {
-                if let Some(work) = self.queue.front_mut() {
-                    work.is_abandoned = true;
-                    self.advance(ctx);
+    #[inline]
+    fn handle(&mut self, command: KeyCommand, ctx: &mut Context<Self>) {
+        match command {
+            KeyCommand::Assign(name) => {
+                self.name = name;
+                // A keyless record has a state only while it is pending, and then the Scheduler is the one to ask.
+                if !self.name.is_keyless() {
+                    self.load();
                 }
             }
-            KeyCommand::DoubtWrites => {
-                self.state.doubt_writes();
-                self.mark_dirty();
+            KeyCommand::Vacate => self.vacate(),
+            KeyCommand::Event(event, id) => {
+                if self.name.is_keyless()
+                    && matches!(event, Event::Due(..))
+                    && self.state.accepted.marks.is_empty()
+                    && self.reload.is_none()
+                {
+                    self.load();
+                }
+                self.take_event(event, id);
             }
-            KeyCommand::Stop => ctx.terminate(),
+            KeyCommand::Save => self.save(),
+            KeyCommand::Adopt(ruleset) => {
+                self.ruleset = ruleset;
+                if self.reload.is_none() {
+                    self.apply(Event::RulesChanged);
+                }
+            }
+            KeyCommand::Rollback(id) => self.roll_back(Some(id), ctx),
+            KeyCommand::Explain(reply) if self.reload.is_none() => {
+                let conditions = self.conditions();
+                let context = state::Context::new(&self.name, self.context.shared.services.clock.now_ms(), &conditions);
+                let _ = reply.send(explain(&self.state, &self.ruleset.rules, &context));
+            }
+            KeyCommand::Explain(_) => {}
+            KeyCommand::Stop => {
+                self.give_up_state();
+                ctx.terminate();
+            }
         }
     }
 }
 
-impl Handler<Inspect> for Key {
+#[derive(Message)]
+#[rtype(result = "()")]
+struct CallFinished(CallResult);
+
+impl Handler<CallFinished> for Key {
     type Result = ();
 
-    fn handle(&mut self, Inspect(reply): Inspect, _: &mut Context<Self>) {
-        let state = self.version.map(|_| self.state.clone());
-        let _ = reply.send(Inspection { state, unfinished: self.queue.len(), waiting_for: self.waiting_for() });
+    fn handle(&mut self, CallFinished(result): CallFinished, _: &mut Context<Self>) {
+        let at = self.calls.binary_search_by_key(&result.id, |call| call.id).ok();
+        if let Some(at) = at.filter(|&at| self.calls[at].input == result.input) {
+            self.calls.remove(at);
+            self.apply(Event::CallFinished(result));
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Starts and wires the actors, and is the handle through which the server talks to them.
 
+mod backfill;
 mod check;
 mod inspect;
 mod repair;
@@ -8,35 +9,38 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::prelude::*;
+pub use backfill::upgrade;
+#[cfg(test)]
+pub(crate) use check::context;
+pub use check::{Checked, check, compile};
 use futures_util::future::join;
-use parking_lot::Mutex;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::blockers::Blockers;
-use crate::control::{CloseFeed, Control, Request};
+use crate::control::{CloseFeed, Control, Request, RulesInForce};
 use crate::enrich::cache::Cache;
 use crate::enrich::{self, SharedEndpoint};
 use crate::flow::gate::Gate;
-use crate::ingest::routes::Directory;
-use crate::ingest::{Ingest, InspectKey, Stop};
-use crate::key::{Inspect, Inspection};
-use crate::metrics::Metrics;
-use crate::port::{
-    ApiFactory, ControlFeed, DeadLetter, KeyName, OffsetSpec, Sink, Source, SourceKind, Store, Token, Unavailable,
-};
-use crate::rules::CompileContext;
+pub use crate::ingest::ownership::Replay;
+use crate::ingest::{Ingest, Peers, Stop, Thread};
+use crate::key::directory::Directory;
+use crate::live::gauges::PendingBytes;
+use crate::live::ruleset::Ruleset;
+use crate::port::{ApiFactory, ControlFeed, Sink, Source, SourceKind, Store, Token};
 use crate::rules::spec::{Invalid, RulesSpec};
-use crate::ruleset::Ruleset;
+use crate::scheduler::Scheduler;
+use crate::services::Services;
 use crate::settings::Settings;
-use crate::view::{RulesVersion, RulesView, Status};
+use crate::status::StatusSnapshot;
+use crate::status::blockers::Blockers;
+pub use crate::status::error::Error;
+use crate::status::metrics::Metrics;
+use crate::status::view::{RulesView, Status};
+pub use crate::writer::OnDead;
 use crate::writer::Outputs;
-pub use check::{Checked, check, compile};
 
 /// How long shutdown waits for each of the store and the source to take note.
 const FAREWELL: Duration = Duration::from_millis(1500);
-
-pub type OnDead = Box<dyn Fn(&DeadLetter)>;
 
 pub struct Ports {
     pub source: Arc<dyn Source>,
@@ -51,110 +55,32 @@ pub struct Ports {
     pub on_dead: Option<OnDead>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(transparent)]
-    Invalid(#[from] Invalid),
-    #[error("{0}")]
-    NotFound(String),
-    #[error("{0}")]
-    Conflict(String),
-    #[error("{0}")]
-    Unavailable(String),
-}
-
-impl From<Unavailable> for Error {
-    fn from(error: Unavailable) -> Self {
-        Self::Unavailable(error.0)
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Replay {
-    From(OffsetSpec),
-    /// The ranges that were skipped while the gate was `DISABLED`.
-    Skipped,
-}
-
-/// What the actors and the handle share, for the life of the process.
-pub(crate) struct Core {
-    pub settings: Settings,
-    pub setting: CompileContext,
-    /// Names this process as the holder of the lease.
-    pub instance: Token,
-    pub source: Arc<dyn Source>,
-    pub store: Arc<dyn Store>,
-    pub api: ApiFactory,
-    pub endpoints: Vec<Arc<SharedEndpoint>>,
-    pub cache: Arc<Cache>,
-    pub directory: Arc<Directory>,
-    pub blockers: Blockers,
-    pub metrics: Arc<Metrics>,
-    pub snapshot: Mutex<StatusSnapshot>,
-    pub ended: watch::Sender<Option<Result<(), String>>>,
-}
-
-/// Where the actors post what they know, so that asking for it never waits for one of them.
-#[derive(Default)]
-pub(crate) struct StatusSnapshot {
-    pub status: Status,
-    /// Why nothing is read, whatever the gate says.
-    pub halted: Option<&'static str>,
-    pub topic_id: Option<u64>,
-    pub history: Vec<RulesVersion>,
-    pub ruleset: Option<Arc<Ruleset>>,
-}
-
-impl Core {
-    pub fn new(settings: Settings, ports: &Ports, threads: usize) -> Result<Self, Invalid> {
-        let setting = CompileContext { has_sinks: !ports.sinks.is_empty(), ..check::setting(&settings)? };
-        let cache = Arc::new(Cache::new(settings.limits.max_cache.as_u64() as usize));
-        let share = |(name, endpoint): (&String, _)| {
-            Arc::new(SharedEndpoint::new(
-                name,
-                endpoint,
-                threads,
-                cache.clone(),
-                ports.store.clone(),
-                ports.blockers.clone(),
-            ))
-        };
-        let status = Status { name: settings.name.clone(), gate_reason: "still starting".into(), ..Status::default() };
-        Ok(Self {
-            setting,
-            instance: Token::fresh(),
-            source: ports.source.clone(),
-            store: ports.store.clone(),
-            api: ports.api.clone().map_or_else(|| enrich::http::factory(&settings.endpoints), Ok)?,
-            endpoints: settings.endpoints.iter().map(share).collect(),
-            directory: Arc::default(),
-            blockers: ports.blockers.clone(),
-            metrics: Arc::default(),
-            snapshot: Mutex::new(StatusSnapshot { status, ..StatusSnapshot::default() }),
-            ended: watch::Sender::default(),
-            cache,
-            settings,
-        })
-    }
-
-    pub fn needs_lease(&self) -> bool {
-        self.settings.single && self.source.kind() != SourceKind::Finite
-    }
-}
-
-/// A thread for Key and Enrich actors. `None` is the thread that started the pipeline.
-pub(crate) struct Thread(pub Option<ArbiterHandle>);
-
-impl Thread {
-    pub fn start<A: Actor<Context = Context<A>>>(
-        &self,
-        create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
-    ) -> Addr<A> {
-        match &self.0 {
-            Some(arbiter) => A::start_in_arbiter(arbiter, create),
-            None => A::create(create),
-        }
-    }
+pub(crate) fn services(mut settings: Settings, ports: &Ports, shards: usize) -> Result<Services, Invalid> {
+    settings.has_sinks = !ports.sinks.is_empty();
+    settings.is_finite = ports.source.kind() == SourceKind::Finite;
+    let share = |(name, endpoint): (&String, _)| {
+        SharedEndpoint::new(name, endpoint, shards, ports.store.clone(), ports.blockers.clone(), settings.clock)
+            .map(Arc::new)
+    };
+    let status = Status { name: settings.name.clone(), gate_reason: "still starting".into(), ..Status::default() };
+    Ok(Services {
+        context: check::context(&settings)?,
+        instance: Token::fresh(),
+        clock: settings.clock,
+        source: ports.source.clone(),
+        store: ports.store.clone(),
+        api: ports.api.clone().map_or_else(|| enrich::http::factory(&settings.endpoints), Ok)?,
+        endpoints: settings.endpoints.iter().map(share).collect::<Result<_, _>>()?,
+        cache: Arc::new(Cache::new(settings.limits.max_cache.as_u64() as usize)),
+        handover: Arc::default(),
+        pending: PendingBytes { limit: settings.limits.max_pending.as_u64() as usize, ..PendingBytes::default() },
+        waking: Default::default(),
+        blockers: ports.blockers.clone(),
+        metrics: Arc::default(),
+        snapshot: StatusSnapshot { status, ..StatusSnapshot::default() }.into(),
+        ended: watch::Sender::default(),
+        settings,
+    })
 }
 
 /// The metrics of an instance that has a status, and no pipeline yet.
@@ -164,37 +90,39 @@ pub fn metrics_before_start(status: &Status) -> String {
 
 #[derive(Clone)]
 pub struct Pipeline {
-    core: Arc<Core>,
+    services: Arc<Services>,
+    rules_in_force: RulesInForce,
     ingest: Addr<Ingest>,
     control: Addr<Control>,
+    scheduler: Addr<Scheduler>,
 }
 
 impl Pipeline {
-    /// Ingest, Writer and Control run on the calling thread, which must belong to an actix system.
+    /// Ingest, Writer, Control and the Scheduler run on the calling thread, which must belong to an actix system.
     pub fn start(settings: Settings, ports: Ports) -> Result<Self, Invalid> {
-        compile(&settings)?;
         // The calling thread and the source have the last core.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = settings.limits.threads.unwrap_or(cores.max(2) - 1);
-        let core = Arc::new(Core::new(settings, &ports, threads.max(1))?);
-        let threads = (0..threads.max(1)).map(|_| Thread((threads > 0).then(|| Arbiter::new().handle()))).collect();
-        let Ports { control: feed, sinks, on_dead, .. } = ports;
-        let outputs = Outputs::new(&core, sinks, on_dead);
-        let ingest = Context::new();
-        let control = Control::start(core.clone(), feed, ingest.address().recipient());
-        let ingest = ingest.run(Ingest::new(core.clone(), threads, outputs, control.clone().recipient()));
-        Ok(Self { core, ingest, control })
+        let shards = if threads == 0 { settings.shards.max(1) } else { threads };
+        let services = Arc::new(services(settings, &ports, shards)?);
+        compile(&services.settings)?;
+        let threads = (0..shards).map(|_| Thread((threads > 0).then(|| Arbiter::new().handle()))).collect();
+        let outputs = Outputs::new(services.clone(), ports.sinks, ports.on_dead);
+
+        let (ingest, directory) = (Context::new(), Arc::<Directory>::default());
+        let (control, rules_in_force) = Control::start(services.clone(), ports.control, ingest.address().recipient());
+        let scheduler = Scheduler::new(services.clone(), directory.clone(), ingest.address().recipient()).start();
+        let peers = Peers { control: control.clone().recipient(), scheduler: scheduler.clone().recipient() };
+        let ingest = ingest.run(Ingest::new(services.clone(), threads, outputs, directory, peers));
+        Ok(Self { services, rules_in_force, ingest, control, scheduler })
     }
 
     pub fn settings(&self) -> &Settings {
-        &self.core.settings
+        &self.services.settings
     }
 
-    async fn inspect_live(&self, key: &KeyName) -> Option<Inspection> {
-        self.core.directory.contains_key(key).then_some(())?;
-        let (reply, inspection) = oneshot::channel();
-        self.ingest.do_send(InspectKey(key.clone(), Inspect(reply)));
-        inspection.await.ok()
+    fn ruleset(&self) -> Result<Arc<Ruleset>, Error> {
+        self.rules_in_force.borrow().clone().ok_or_else(Error::still_starting)
     }
 
     async fn command(&self, request: Request) -> Result<(), Error> {
@@ -202,7 +130,7 @@ impl Pipeline {
     }
 
     pub async fn set_gate(&self, gate: Gate) -> Result<(), Error> {
-        match self.core.snapshot.lock().halted {
+        match self.services.snapshot.lock().halted {
             Some(why) if gate != Gate::Paused => return Err(Error::Conflict(why.into())),
             _ => {}
         }
@@ -210,21 +138,22 @@ impl Pipeline {
     }
 
     pub async fn set_rules(&self, rules: RulesSpec) -> Result<RulesView, Error> {
-        self.command(Request::SetRules(Box::new(rules))).await.map(|()| self.rules())
+        self.set_rules_if(None, rules).await
     }
 
-    pub async fn rollback(&self) -> Result<RulesView, Error> {
-        self.command(Request::Rollback).await.map(|()| self.rules())
+    /// Refused if a version is `expected`, and another is in force.
+    pub async fn set_rules_if(&self, expected: Option<u64>, rules: RulesSpec) -> Result<RulesView, Error> {
+        self.command(Request::SetRules { rules: Box::new(rules), expected }).await.map(|()| self.rules())
     }
 
-    /// Makes the record that the key waits on dead, on whichever instance holds it.
-    pub async fn abandon(&self, key: &str) -> Result<(), Error> {
-        self.command(Request::Abandon(repair::key_name(key)?)).await
+    /// Returns to version `to`, or else undoes the latest change. `expected` is as for [`Pipeline::set_rules_if`].
+    pub async fn rollback(&self, to: Option<u64>, expected: Option<u64>) -> Result<RulesView, Error> {
+        self.command(Request::Rollback { to, expected }).await.map(|()| self.rules())
     }
 
-    /// Returns when a finite source has been read and committed, or with the reason why it cannot be.
+    /// Returns when a finite source has been read and committed, or with the reason why the pipeline cannot go on.
     pub async fn ended(&self) -> Result<(), String> {
-        let mut ended = self.core.ended.subscribe();
+        let mut ended = self.services.ended.subscribe();
         let result = ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
         result.unwrap_or(Ok(()))
     }
@@ -233,9 +162,9 @@ impl Pipeline {
     pub async fn stop(&self) {
         let _ = self.ingest.send(Stop).await;
         // The source goes first: a standby's commits to the consumer group must come after ours.
-        let _ = timeout(FAREWELL, join(self.core.source.close(), self.control.send(CloseFeed))).await;
-        if self.core.needs_lease() {
-            let _ = timeout(FAREWELL, self.core.store.lease(self.core.instance, Duration::ZERO)).await;
+        let _ = timeout(FAREWELL, join(self.services.source.close(), self.control.send(CloseFeed))).await;
+        if self.services.needs_lease() {
+            let _ = timeout(FAREWELL, self.services.store.lease(self.services.instance, Duration::ZERO)).await;
         }
     }
 }

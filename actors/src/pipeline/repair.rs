@@ -7,12 +7,12 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Error, Pipeline, Replay};
-use crate::ingest::claim;
+use crate::ingest::ownership;
 use crate::ingest::repair::{Repair, Task};
-use crate::port::{DeadLetter, KeyName, LetterOp, Partition, SourceKind, Token, Transaction};
+use crate::port::{DeadLetter, KeyCommit, KeyName, LetterOp, Partition, SourceKind, Token, Transaction};
 use crate::rules::key::MAX_KEY_BYTES;
 use crate::rules::spec::Invalid;
-use crate::view::Queued;
+use crate::status::view::Queued;
 
 const REPAIRS_PER_WRITE: usize = 1000;
 /// How long a request waits to see its repairs done.
@@ -32,15 +32,55 @@ impl Pipeline {
         self.queue(vec![(partition, Task::Erase(key))]).await
     }
 
-    /// Makes every call again, for the key's latest record.
+    /// Makes every call again, for the key's latest record. If that fails the old values stay, and the error says why.
     pub async fn refresh(&self, key: &str) -> Result<Queued, Error> {
-        let key = key_name(key)?;
-        let partition = self.partition_of(&key).await?.ok_or_else(|| Error::NotFound("there is no such key".into()))?;
-        self.queue(vec![(partition, Task::Refresh(key))]).await
+        let (name, asked_ms) = (key_name(key)?, self.services.clock.now_ms());
+        let partition =
+            self.partition_of(&name).await?.ok_or_else(|| Error::NotFound("there is no such key".into()))?;
+        let queued = self.queue(vec![(partition, Task::Refresh(name.clone()))]).await?;
+        let state = self.stored_state(&name).await?;
+        let pending = state.queue.front().filter(|_| queued.done);
+        let failed = state.body.refresh_error.as_ref().filter(|(_, at_ms)| *at_ms >= asked_ms && pending.is_none());
+        match (failed, pending.and_then(|pending| pending.last_error())) {
+            (Some((error, _)), _) => {
+                Err(Error::Conflict(format!("the refresh failed, and the old values stay: {error}")))
+            }
+            (None, Some(error)) => Err(Error::Conflict(format!(
+                "the refresh has failed so far and will be tried again, and the old values stay: {error}"
+            ))),
+            (None, None) => Ok(Queued { done: queued.done && pending.is_none(), ..queued }),
+        }
     }
 
+    /// Gives up on the calls of all the records that the key waits on, on whichever instance holds them.
+    pub async fn abandon(&self, key: &str) -> Result<Queued, Error> {
+        let key = key_name(key)?;
+        let tasks = match self.partition_of(&key).await? {
+            Some(partition) => vec![(partition, Task::Abandon(key))],
+            None => (0..self.partition_count().await?)
+                .map(|partition| (partition, Task::AbandonIfLive(key.clone())))
+                .collect(),
+        };
+        self.queue(tasks).await.map(|queued| Queued { count: 1, ..queued })
+    }
+
+    /// The partition whose owner has the key, as far as this instance and the store know.
     async fn partition_of(&self, key: &KeyName) -> Result<Option<Partition>, Error> {
-        Ok(self.inspect(key).await?.state.and_then(|state| state.latest).map(|latest| latest.message.partition))
+        let state = self.stored_state(key).await?;
+        if state.accepted.latest.is_some() || !state.queue.is_empty() {
+            return Ok(Some(state.partition));
+        }
+        let is_live_here = self.explain(key.as_str()).await.is_ok();
+        Ok(self.status().partitions.first().filter(|_| is_live_here).map(|owned| owned.partition))
+    }
+
+    async fn partition_count(&self) -> Result<Partition, Error> {
+        Ok(match self.services.source.kind() {
+            SourceKind::Log => {
+                self.services.source.locate(crate::port::OffsetSpec::Latest).await?.len().max(1) as Partition
+            }
+            SourceKind::Queue | SourceKind::Finite => 1,
+        })
     }
 
     /// Tries these dead letters again, or all. Each stays in the stream until its record has finished.
@@ -54,13 +94,16 @@ impl Pipeline {
         let removals =
             self.select(ids, |_, letter| LetterOp::Remove { origin: letter.origin(), key: letter.key }).await?;
         for letters in removals.chunks(REPAIRS_PER_WRITE) {
-            self.core.store.commit(&Transaction { letters: letters.to_vec(), ..Transaction::default() }).await?;
+            self.services
+                .store
+                .commit(&Transaction::of(KeyCommit { letters: letters.to_vec(), ..KeyCommit::default() }))
+                .await?;
         }
         Ok(removals.len() as u64)
     }
 
     async fn select<T>(&self, ids: Option<&[String]>, keep: impl Fn(String, DeadLetter) -> T) -> Result<Vec<T>, Error> {
-        let (store, mut selected) = (&self.core.store, Vec::new());
+        let (store, mut selected) = (&self.services.store, Vec::new());
         if let Some(ids) = ids {
             let mut seen = HashSet::new();
             for id in ids.iter().filter(|id| seen.insert(*id)) {
@@ -81,17 +124,14 @@ impl Pipeline {
     }
 
     async fn queue(&self, tasks: Vec<(Partition, Task)>) -> Result<Queued, Error> {
-        let store = &self.core.store;
+        let store = &self.services.store;
         // The partition that a record came from may be gone, with its topic or its scale mode.
-        let partition_count = match self.core.source.kind() {
-            SourceKind::Log => self.core.source.locate(crate::port::OffsetSpec::Latest).await?.len().max(1),
-            SourceKind::Queue | SourceKind::Finite => 1,
-        };
-        let request = format!("{:016}-{:016x}", chrono::Utc::now().timestamp_micros(), Token::fresh().0);
+        let partition_count = self.partition_count().await?;
+        let request = format!("{:016}-{:016x}", self.services.clock.now_us(), Token::fresh().0);
         let entry = |(number, (partition, task)): (usize, (Partition, Task))| {
             let repair =
                 Repair { id: format!("{}-{request}-{number:010}", u8::from(matches!(task, Task::Redrive(_)))), task };
-            (partition.rem_euclid(partition_count as Partition), serde_json::json!(repair).to_string())
+            (partition.rem_euclid(partition_count), serde_json::json!(repair).to_string())
         };
         let repairs: Vec<_> = tasks.into_iter().enumerate().map(entry).collect();
         for repairs in repairs.chunks(REPAIRS_PER_WRITE) {
@@ -112,12 +152,12 @@ impl Pipeline {
     }
 
     pub async fn replay(&self, from: Replay) -> Result<(), Error> {
-        if self.core.source.kind() != SourceKind::Log {
+        if self.services.source.kind() != SourceKind::Log {
             return Err(Error::Conflict("only a Kafka source can be replayed".into()));
         }
-        let topic_id = self.core.snapshot.lock().topic_id;
-        let topic_id = topic_id.ok_or_else(|| Error::Unavailable("still starting: see `blocked` in /status".into()))?;
-        claim::replay(&self.core, topic_id, from).await?;
+        let topic_id = self.services.snapshot.lock().topic_id;
+        let topic_id = topic_id.ok_or_else(Error::still_starting)?;
+        ownership::replay(&self.services, topic_id, from).await?;
         tracing::info!("replaying from {from:?}");
         Ok(())
     }

@@ -4,20 +4,30 @@
 //! Every operation may therefore be repeated, and one that timed out may still land later.
 
 mod api;
+mod clock;
 mod feed;
+pub mod memory;
 mod sink;
 mod source;
 mod store;
+mod transaction;
 
 pub use api::{Api, ApiFactory, HttpRequest, HttpResponse, TransportError};
+pub use clock::Clock;
 pub use feed::{ControlFeed, ControlMessage};
-pub use sink::{Refusal, Row, Sink};
+pub use sink::{Refusal, Sink};
 pub use source::{Assignment, Batch, OffsetSpec, Offsets, Source, SourceKind};
-pub use store::{Committed, DeadLetter, Fence, Grant, KeyCommit, LetterOp, StateSwap, Store, Token, Transaction};
+pub use store::{DocumentName, Grant, IndexGroup, Store, StoredKey, Summary, Token};
+pub use transaction::{Committed, Expected, Fence, KeyCommit, Rejection, StateSwap, Transaction};
 
 pub use crate::flow::position::Position;
-pub use crate::rules::message::{Extra, KeyName, Message, Offset, Origin, Partition};
-pub use crate::rules::write::Write;
+pub use crate::rules::message::{Extra, KeyName, Message, Offset, Origin, Partition, TombstoneCopy};
+pub use crate::rules::write::{DataType, Target};
+pub use crate::state::effects::Row;
+pub use crate::state::index::{IndexEntry, IndexRange};
+pub use crate::state::letter::{DeadLetter, LetterOp};
+pub use crate::state::stored::QueueOp;
+pub use crate::state::write::{Claim, Op, Write};
 
 /// A server cannot do its part just now. The text names the server and what to check, and holds no secret.
 #[derive(Debug, Clone, thiserror::Error)]

@@ -1,15 +1,6 @@
 use async_trait::async_trait;
 
-use super::{KeyName, Origin, PortResult};
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Row {
-    /// [`Origin::id`] is the row's stable id.
-    pub origin: Origin,
-    pub key: Option<KeyName>,
-    /// Compact JSON on one line, or `None` when the key was erased. Sinks without tombstones pass over those.
-    pub json: Option<String>,
-}
+use super::{PortResult, Row};
 
 /// A row that a sink will never take.
 #[derive(Debug, Clone, PartialEq)]

@@ -1,11 +1,13 @@
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 
-use super::{KeyName, Message, Origin, Partition, PortResult, Position, Write};
+use super::{Committed, DeadLetter, IndexRange, KeyName, Partition, PortResult, Position, Target, Transaction};
 
-/// Names one version of something stored. Random, so that no two writers make the same one.
+/// Names one version of something stored. Each writer starts from a random one, so that no two make the same.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub struct Token(pub u64);
 
@@ -13,11 +15,12 @@ impl Token {
     /// The version of what is not stored.
     pub const ABSENT: Self = Self(0);
 
+    /// It leaves room to count on from it without reaching [`Token::ABSENT`].
     pub fn fresh() -> Self {
-        Self(fastrand::u64(1..))
+        Self(fastrand::u64(1..u64::MAX - (1 << 52)))
     }
 
-    /// An owner counts its steps from a fresh token, so that it can tell its later ones from its earlier ones.
+    /// An owner counts on from a fresh token, so that it can tell its later ones from its earlier ones.
     pub fn next(self) -> Self {
         Self(self.0.wrapping_add(1).max(1))
     }
@@ -28,83 +31,43 @@ impl Token {
     }
 }
 
-/// One atomic change of the store. See [`Store::commit`].
-#[derive(Debug, Clone, Default)]
-pub struct Transaction {
-    /// The value that every fence of this step takes.
-    pub token: Token,
-    pub fences: Vec<Fence>,
-    /// No key appears twice.
-    pub keys: Vec<KeyCommit>,
-    /// Applied in order.
-    pub letters: Vec<LetterOp>,
-    /// Repairs to take off the queue.
-    pub repaired: Vec<String>,
-}
-
-#[derive(Debug, Clone)]
-pub struct Fence {
-    pub partition: Partition,
-    /// `None` takes the partition from whoever holds it.
-    pub expected: Option<Token>,
-    /// `None` leaves the stored position as it is.
-    pub position: Option<Position>,
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct KeyCommit {
-    /// `None` for the writes of a keyless record.
-    pub state: Option<StateSwap>,
-    /// Applied in order.
-    pub writes: Vec<Write>,
-}
-
-#[derive(Debug, Clone)]
-pub struct StateSwap {
-    pub key: KeyName,
-    pub expected: Token,
-    /// The expected version was stored with a `ttl`, so no state at all is as good.
-    pub may_have_expired: bool,
+/// A key as the store holds it. See [`StateSwap`](super::StateSwap) for its parts.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct StoredKey {
     pub version: Token,
-    /// Opaque, and starts with its format version.
-    pub bytes: Vec<u8>,
-    pub ttl: Option<Duration>,
+    pub head: Option<Bytes>,
+    pub body: Option<Bytes>,
+    pub erasure: Option<Bytes>,
+}
+
+/// A JSON text that all instances share, and change by compare-and-swap.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DocumentName {
+    /// The gate and the rules.
+    Control,
+    /// The backfill's progress.
+    Backfill,
+}
+
+/// The store's figures that every instance follows.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Summary {
+    /// The index's groups in the order of their names, but for the [unlisted](crate::state::index::UNLISTED) ones.
+    pub groups: Vec<IndexGroup>,
+    /// The sum of the index entries' sizes.
+    pub pending_bytes: u64,
+    pub dead_letters: u64,
+    /// The share of its memory limit that the fullest server uses, from 0 to 1. It may be a second old, and is 0 if
+    /// there is no limit or the server does not tell.
+    pub memory_used: f64,
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub struct DeadLetter {
-    pub key: Option<KeyName>,
-    pub cause: String,
-    pub message: Message,
-}
-
-impl DeadLetter {
-    pub fn origin(&self) -> Origin {
-        self.message.origin
-    }
-}
-
-/// A letter is identified by its key and [`Origin::id`], so that repeating an operation doubles nothing.
-#[derive(Debug, Clone)]
-pub enum LetterOp {
-    /// Appends the letter, and removes an earlier one of the same identity.
-    Put(Box<DeadLetter>),
-    Remove {
-        key: Option<KeyName>,
-        origin: Origin,
-    },
-    RemoveKey(KeyName),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Committed {
-    /// Stored, now or by an earlier attempt. `dead_letters` is how many the store now holds.
-    Applied { dead_letters: u64 },
-    /// A fence or a key's version was not the expected one: another owner wrote, or the store lost its tail.
-    Fenced,
-    /// These writes can never succeed, as (index in `keys`, index in `writes`, reason). The step may be amended.
-    /// Only a hash's field is ever refused, or on a sharded store a write outside its key's shard.
-    Refused(Vec<(usize, usize, String)>),
+pub struct IndexGroup {
+    /// Its members' text up to the first `|`.
+    pub name: String,
+    pub count: u64,
+    pub first: String,
 }
 
 /// A share of a rate limit's current window.
@@ -117,20 +80,32 @@ pub struct Grant {
 /// Every operation ends within a few seconds, with its result or an error. Usable from any thread.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Each key's version and state, in the order asked.
-    async fn load(&self, keys: &[KeyName]) -> PortResult<Vec<Option<(Token, Vec<u8>)>>>;
+    /// The keys in the order asked, each with its head and body of one moment. It stops early, but not before the
+    /// first key, rather than return more than about `max_bytes`.
+    async fn load(&self, keys: &[KeyName], max_bytes: usize) -> PortResult<Vec<StoredKey>>;
 
-    /// Applies all of the step or none of it:
+    /// For each key, the entries of its queue with these numbers, up to the first one that is missing. It stops early
+    /// as [`Store::load`] does, also within a key's entries, but not before the first entry of the first key.
+    async fn load_queues(&self, pages: &[(KeyName, Range<u64>)], max_bytes: usize) -> PortResult<Vec<Vec<Bytes>>>;
+
+    /// Applies all of the transaction or none of it:
     ///
     /// 1. If it has fences and they all hold `token` already, it was applied before, and nothing more is done.
     /// 2. If a fence holds neither `token` nor the expected value, it is `Fenced`.
-    /// 3. A key whose version is already the new one is passed over, with its writes. One whose version is not the
-    ///    expected one makes the step `Fenced`.
-    /// 4. If any write cannot succeed, it is `Refused`.
+    /// 3. A key whose version is already the new one is passed over, with its writes. Its letters, index entries and
+    ///    repairs may be applied again.
+    /// 4. It is `Rejected` if a key's version is not the expected one, or a [required](super::Write::is_required)
+    ///    write cannot succeed once the writes before it are made. All such keys are named, each once.
+    /// 5. A write with a claim is made as [`Claim::over`](super::Claim::over) says.
     ///
-    /// A sharded store may apply it in three atomic stages: the check of the fences with the letters; each key with
-    /// its writes; the fences, checked again, with the positions and repairs.
-    async fn commit(&self, step: &Transaction) -> PortResult<Committed>;
+    /// A sharded store may apply it in three atomic stages. The first checks the fences, applies the letters and the
+    /// erasures, and adds the index's new members while it keeps the old ones. Then each key's state lands with its
+    /// writes. The last checks and moves the fences, stores the positions, takes the old members out of the index and
+    /// the repairs off the queue. It need not keep claims, since no name can pass between keys there.
+    async fn commit(&self, transaction: &Transaction) -> PortResult<Committed>;
+
+    /// What [`Store::commit`] would answer now. It changes nothing, and need not send the values.
+    async fn check(&self, transaction: &Transaction) -> PortResult<Committed>;
 
     /// The fence and position of every partition that has either.
     async fn positions(&self) -> PortResult<BTreeMap<Partition, (Token, Option<Position>)>>;
@@ -140,14 +115,31 @@ pub trait Store: Send + Sync {
         Ok(self.positions().await?.get(&partition).map_or(Token::ABSENT, |(fence, _)| *fence))
     }
 
+    async fn summary(&self) -> PortResult<Summary>;
+
+    /// The members of the index in each range, in the order of their bytes.
+    async fn index(&self, ranges: &[IndexRange]) -> PortResult<Vec<Vec<String>>>;
+
+    /// Removes up to `limit` claims and index entries whose `until_ms` is before this time, and tells how many.
+    async fn prune(&self, before_ms: i64, limit: usize) -> PortResult<usize>;
+
+    /// About `count` of the keys that have a state and start with `prefix`, perhaps none, and the cursor of the next
+    /// page. A scan starts from an empty cursor, and ends with one. It finds every key that is there throughout, and
+    /// may find one twice. Any instance can go on from a cursor.
+    async fn scan(&self, cursor: &str, prefix: &str, count: usize) -> PortResult<(Vec<KeyName>, String)>;
+
+    /// What each target holds: a string's or field's value, a member's score, `LONGITUDE,LATITUDE`, or empty bytes
+    /// for a member of a set or a vector set. `None` if it is not there.
+    async fn read(&self, targets: &[Target]) -> PortResult<Vec<Option<Bytes>>>;
+
     /// Takes or renews the one lease, unless another holder has it. A `ttl` of zero gives it up.
     async fn lease(&self, holder: Token, ttl: Duration) -> PortResult<bool>;
 
-    /// The version of the control document, with the document unless it is absent or its version is `known`.
-    async fn control(&self, known: Token) -> PortResult<(Token, Option<String>)>;
+    /// A document's version, with its text unless it is absent or its version is `known`.
+    async fn document(&self, name: DocumentName, known: Token) -> PortResult<(Token, Option<String>)>;
 
-    /// Replaces the control document if its version is `expected`. Also true if it is `version` already.
-    async fn swap_control(&self, expected: Token, version: Token, document: &str) -> PortResult<bool>;
+    /// Replaces a document if its version is `expected`. Also true if it is `version` already.
+    async fn swap_document(&self, name: DocumentName, expected: Token, version: Token, text: &str) -> PortResult<bool>;
 
     /// Up to `limit` letters with their entry ids, oldest first, from the first one after entry `after`. An entry id
     /// is two integers joined by `-`, and later entries have greater ids.
@@ -164,4 +156,16 @@ pub trait Store: Send + Sync {
     /// Takes up to `want` of the `limit` calls that `counter` allows in each window. Windows follow the store's
     /// clock, and start at multiples of `window` (whole milliseconds) since the Unix epoch.
     async fn take(&self, counter: &str, limit: u64, window: Duration, want: u64) -> PortResult<Grant>;
+
+    /// Leaves an instance's report for the others, for `ttl`. A `ttl` of zero removes it.
+    async fn heartbeat(&self, instance: Token, report: &str, ttl: Duration) -> PortResult<()>;
+
+    /// The reports that have not expired.
+    async fn heartbeats(&self) -> PortResult<Vec<String>>;
+
+    /// Adds to the named counters of a day, such as `2027-01-31`. They are kept for 400 days.
+    async fn add_spend(&self, day: &str, amounts: &[(String, f64)]) -> PortResult<()>;
+
+    /// The counters of each day.
+    async fn spend(&self, days: &[String]) -> PortResult<Vec<BTreeMap<String, f64>>>;
 }

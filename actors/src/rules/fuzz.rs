@@ -1,4 +1,4 @@
-//! The record scanner against serde_json, templates, `watch` paths, and stored state.
+//! The record scanner against serde_json, templates, `watch` paths, and positions.
 
 use serde_json::Value as Tree;
 
@@ -6,7 +6,6 @@ use super::expr::{Compiler, Root, Scope};
 use super::json::{self, JsonError};
 use super::message::Message;
 use super::record::Record;
-use super::state::{Reason, SavedResult, State};
 use super::template::Template;
 use super::value::Value;
 use crate::fuzz::{self, NAMES, Rng, meaning, pick};
@@ -124,45 +123,6 @@ fn a_template_is_its_text_with_each_hole_filled() {
     fuzz::run(5000, make, |(damaged, source, expected)| {
         assert_eq!(render(source).as_ref(), Some(expected));
         render(damaged).is_some()
-    });
-}
-
-#[test]
-fn damaged_state_is_refused_or_usable() {
-    let mut compiler = Compiler::default();
-    let path = compiler.watched("a.b").unwrap();
-    let make = |rng: &mut Rng| {
-        let latest = record(&fuzz::object(rng, 1), &compiler);
-        let memo = SavedResult {
-            name: "call".into(),
-            definition: rng.u64(..),
-            input: [7; 16],
-            outcome: Ok(Value::Json(fuzz::json(rng, 2).into())),
-            in_use: true,
-            at_ms: rng.i64(..),
-            reason: Reason::NoResult,
-        };
-        let mut state = State { before: Some(Box::new(latest.clone())), calls: vec![memo], ..State::default() };
-        state.order.advance(latest.message.origin);
-        state.latest = Some(latest);
-        let stored = state.encode();
-        assert_eq!(State::decode(&stored).unwrap().encode(), stored);
-        fuzz::mutate(rng, &stored)
-    };
-    fuzz::run(10_000, make, |stored| {
-        let Ok(mut state) = State::decode(stored) else { return false };
-        assert!(state.size_bytes() <= stored.len());
-        assert_eq!(State::decode(&state.encode()).unwrap().calls, state.calls);
-        for value in state.calls.iter().filter_map(|memo| memo.outcome.as_ref().ok()) {
-            assert_eq!(json::scan(&value.to_json(), |_, _| ()).err(), None);
-        }
-        if let Some(latest) = &mut state.latest {
-            latest.index(&compiler.fields);
-            let found = path.find(&Scope { record: Some(latest), ..Scope::default() }).map(|value| value.digest());
-            let expected = latest.json().and_then(|json| json::member(json::member(json, "a")?, "b"));
-            assert_eq!(found, expected.map(json::digest));
-        }
-        true
     });
 }
 

@@ -45,6 +45,12 @@ impl KeyRule {
         self.reads_record
     }
 
+    /// Whether `expr` gives the whole key: it is `key`, or the very path that the key is taken from.
+    pub(super) fn is_given_by(&self, expr: &Expr) -> bool {
+        let own = self.expr.as_ref().and_then(Expr::as_path);
+        expr.as_path().is_some_and(|path| path.root == Root::Key || Some(path) == own)
+    }
+
     /// For a bare record and a key taken from the record, this is the message's key, unless it tells what it deletes.
     #[inline]
     pub fn key(&self, record: &Record) -> Result<KeyName, NoKey> {

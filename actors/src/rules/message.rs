@@ -86,6 +86,16 @@ pub struct Extra {
     pub deleted: Option<String>,
     /// Why the source could not deliver it as JSON. Such a message is dead, with `payload` as its bytes.
     pub fault: Option<String>,
+    /// Set on a tombstone that a shuffle has sent to every partition, since it cannot tell which keys that erases.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub copy: Option<TombstoneCopy>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct TombstoneCopy {
+    pub partitions: Partition,
+    /// This is the one copy that has an outcome, and that goes to the key which the tombstone names.
+    pub is_original: bool,
 }
 
 impl Message {
@@ -99,6 +109,11 @@ impl Message {
     ) -> Self {
         let origin = Origin { log: Origin::HERE, partition, offset, timestamp_us };
         Self { partition, offset, origin, key: key.map(SmallVec::from_slice), payload, extra: None }
+    }
+
+    /// False for the copies of a tombstone that only help to find its keys.
+    pub fn is_original(&self) -> bool {
+        self.extra.as_ref().and_then(|extra| extra.copy).is_none_or(|copy| copy.is_original)
     }
 
     pub fn extra_mut(&mut self) -> &mut Extra {

@@ -7,6 +7,8 @@ use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::write::DataType;
+
 /// What happens to a record. All of it can be replaced while the pipeline runs.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
@@ -27,6 +29,10 @@ pub struct RulesSpec {
     /// Which records reach the sinks.
     #[serde(skip_serializing_if = "is_default")]
     pub emit: Emit,
+    /// Whether a key's new record replaces its waiting one. Default: true for a plain cache, and false where each
+    /// change may matter.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coalesce: Option<bool>,
     #[serde(skip_serializing_if = "is_default")]
     pub calls: BTreeMap<String, CallSpec>,
     #[serde(skip_serializing_if = "is_default")]
@@ -62,6 +68,15 @@ pub struct CallSpec {
     /// An expression, sent as JSON.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub body: Option<String>,
+    /// In place of `body`: an expression for each field of a form. Null leaves the field out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub form: BTreeMap<String, String>,
+    /// An expression for each header. Null leaves the header out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub headers: BTreeMap<String, String>,
+    /// An expression that gives a list. The call is made for each `item`, and its result is the list of results.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub for_each: Option<String>,
     /// Replaces the rules' `watch` for this call.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub watch: Option<Vec<String>>,
@@ -83,6 +98,35 @@ pub struct CallSpec {
     pub overlap: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub batch: Option<BatchSpec>,
+    /// An expression over `response`. Where it holds, the call is tried again as after a 5xx.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retry_when: Option<String>,
+    /// Another call, which stands in when this one is down or has failed twice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback: Option<String>,
+    /// What becomes of the key's old values when a record dies of this call.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_failure: OnFailure,
+    /// The call waits until its input has rested this long, and at most ten times as long. Needs coalescing.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub debounce: Option<Duration>,
+    /// The call is made again, with no new record, before its result is this old.
+    #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub max_age: Option<Duration>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum OnFailure {
+    /// The values that depend on the call are deleted.
+    #[default]
+    #[serde(alias = "Delete", alias = "DELETE")]
+    Delete,
+    /// All the key's values stay as they were.
+    #[serde(alias = "Keep", alias = "KEEP")]
+    Keep,
 }
 
 /// Puts the bodies of many records into one request.
@@ -103,6 +147,9 @@ pub struct BatchSpec {
     pub body: String,
     /// An expression over `response`: a list with one answer for each item, in order.
     pub split: String,
+    /// The field of each answer that holds its item's position, from 0. Without it, answers are taken in order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<String>,
 }
 
 impl Default for BatchSpec {
@@ -113,6 +160,7 @@ impl Default for BatchSpec {
             wait: Duration::from_millis(50),
             body: "items".into(),
             split: "response.body".into(),
+            index: None,
         }
     }
 }
@@ -121,15 +169,48 @@ impl Default for BatchSpec {
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Write")]
 pub struct WriteSpec {
+    /// Default: `string` with a `value`, and `hash` with `fields`.
+    #[serde(rename = "type", default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<DataType>,
     /// A template: the Redis key.
     pub key: String,
-    /// An expression: the value of a string. Null deletes it.
+    /// An expression: the value of a string, or the message to publish. Null deletes a string.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub value: Option<String>,
-    /// For a hash: a template for each field's name, and an expression for its value.
+    /// For a hash or a stream: a template for each field's name, and an expression for its value.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fields: BTreeMap<String, String>,
-    /// How long the Redis key outlives the latest record.
+    /// For a set, zset, geo or vset: an expression, or a template. Default: the key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub member: Option<String>,
+    /// For a zset: an expression that gives a number or a time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub score: Option<String>,
+    /// For a geo: an expression, in degrees.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub longitude: Option<String>,
+    /// For a geo: an expression, in degrees.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latitude: Option<String>,
+    /// For a vset: an expression that gives a list of numbers, or the bytes of `float32le`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub vector: Option<String>,
+    /// For a vset: an expression that gives an object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attributes: Option<String>,
+    /// For a stream: about how many entries it keeps.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_length: Option<u64>,
+    /// An expression. Where it is false nothing is written, and what was is deleted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub when: Option<String>,
+    /// An expression that gives a list. The write is made for each `item`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub for_each: Option<String>,
+    /// Follows the key's newest record at once, even while that is pending. It may read no result.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub immediate: bool,
+    /// How long the string, hash or member outlives the latest record.
     #[serde(default, with = "humantime_serde", skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>")]
     pub ttl: Option<Duration>,
@@ -156,6 +237,12 @@ pub struct Invalid {
 impl Invalid {
     pub fn new(path: &[&str], message: impl Into<String>) -> Self {
         Self { path: path.iter().map(|&part| part.into()).collect(), message: message.into() }
+    }
+
+    /// The same mistake, with its path continued from `outer`.
+    pub fn within(mut self, outer: &[&str]) -> Self {
+        self.path.splice(..0, outer.iter().map(|&part| part.into()));
+        self
     }
 }
 

@@ -28,6 +28,10 @@ impl Template {
         !self.holes.is_empty()
     }
 
+    pub fn holes(&self) -> impl Iterator<Item = &Expr> {
+        self.holes.iter().map(|(_, hole)| hole)
+    }
+
     /// The text around the holes.
     pub fn literals(&self) -> impl Iterator<Item = &str> {
         self.holes.iter().map(|(text, _)| text.as_str()).chain([self.tail.as_str()])

@@ -1,42 +1,50 @@
-//! One write of the Writer: rows to the sinks, then everything else in one step.
+//! One write of the Writer: rows to the sinks, then everything else in one transaction.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
+use super::rollbacks::{Rollbacks, repeat_of};
 use super::{Commit, CommitAck, ReadFence};
-use crate::blockers::Blockers;
-use crate::flow::position::{Position, Progress};
-use crate::metrics::Metrics;
-use crate::pipeline::{Core, OnDead};
-use crate::port::{
-    Committed, DeadLetter, Fence, KeyName, LetterOp, Partition, Sink, StateSwap, Store, Token, Transaction,
-};
-use crate::rules::decide::Outcome;
+use crate::flow::position::Position;
+use crate::port::{Committed, DeadLetter, Fence, KeyName, LetterOp, Partition, Rejection, Sink, Token, Transaction};
+use crate::services::Services;
+use crate::state::effects::Outcome;
+use crate::status::blockers::one_line;
 
-const DEAD_LOG_GAP: Duration = Duration::from_secs(10);
+/// Dead records and conflicts come in floods, so each kind is logged at most this often.
+const LOG_GAP: Duration = Duration::from_secs(10);
+
+pub type OnDead = Box<dyn Fn(&DeadLetter)>;
 
 /// Where writes go. It outlasts assignments.
 pub struct Outputs {
-    pub store: Arc<dyn Store>,
-    pub sinks: Vec<Box<dyn Sink>>,
-    pub blockers: Blockers,
-    pub metrics: Arc<Metrics>,
+    services: Arc<Services>,
+    sinks: Vec<Box<dyn Sink>>,
     /// Sees each stored dead letter, in place of the log.
-    pub on_dead: Option<OnDead>,
+    on_dead: Option<OnDead>,
     dead_logged: Cell<Option<Instant>>,
+    conflict_logged: Cell<Option<Instant>>,
 }
 
 impl Outputs {
-    pub fn new(core: &Core, sinks: Vec<Box<dyn Sink>>, on_dead: Option<OnDead>) -> Self {
-        let (store, blockers, metrics) = (core.store.clone(), core.blockers.clone(), core.metrics.clone());
-        Self { store, sinks, blockers, metrics, on_dead, dead_logged: None.into() }
+    pub fn new(services: Arc<Services>, sinks: Vec<Box<dyn Sink>>, on_dead: Option<OnDead>) -> Self {
+        Self { services, sinks, on_dead, dead_logged: None.into(), conflict_logged: None.into() }
     }
+}
+
+fn may_log(logged: &Cell<Option<Instant>>) -> bool {
+    let is_due = logged.get().is_none_or(|at| at.elapsed() >= LOG_GAP);
+    if is_due {
+        logged.set(Some(Instant::now()));
+    }
+    is_due
 }
 
 /// The partitions of an assignment, as this instance took them in the store.
@@ -51,178 +59,221 @@ pub struct PartitionOwnership {
 
 pub struct Committer {
     pub outputs: Rc<Outputs>,
-    pub claim: PartitionOwnership,
+    pub ownership: PartitionOwnership,
     pub read_fence: Arc<ReadFence>,
+    pub rollbacks: Rollbacks,
 }
 
-impl Commit {
-    /// Makes the record dead after all, unless it is already.
-    fn refuse(&mut self, cause: String) -> Option<LetterOp> {
-        let message = *self.message.take()?;
-        self.receipt.as_mut()?.outcome = Some(Outcome::Dead);
-        Some(LetterOp::Put(Box::new(DeadLetter { key: self.key.clone(), cause, message })))
-    }
+/// The commits of one write, and the transaction that they make.
+struct Batch {
+    commits: Vec<Commit>,
+    transaction: Transaction,
+    /// For each of the transaction's keys: its name, and the head of a repeat that Ingest stores for it.
+    keys: Vec<(KeyName, Option<Bytes>)>,
+    ack: CommitAck,
 }
 
 impl Committer {
-    pub async fn write(
-        &mut self,
-        mut commits: Vec<Commit>,
-        progress: Option<BTreeMap<Partition, Progress>>,
-    ) -> CommitAck {
-        self.append(&mut commits).await;
-
-        let mut moved = BTreeSet::new();
-        for (partition, offset) in commits.iter().filter_map(|commit| commit.place) {
-            self.claim.positions.entry(partition).or_default().finish(offset..offset + 1);
-            moved.insert(partition);
-        }
-        for (&partition, progress) in progress.iter().flatten() {
-            if self.claim.positions.entry(partition).or_default().absorb(progress) {
-                moved.insert(partition);
-            }
-        }
-        moved.retain(|_| self.claim.stores_positions);
-
-        let (mut step, mut authors) = merge(&mut commits);
-        let is_empty = step.keys.is_empty() && step.letters.is_empty() && step.repaired.is_empty() && moved.is_empty();
-        let mut written = CommitAck::default();
-        // An empty checkpoint still checks the fences, which is how an idle pipeline learns that Redis lost its tail.
-        if !is_empty || progress.is_some() {
-            if let Some(held) = self.claim.fence {
-                step.token = if is_empty { held } else { held.next() };
-                let fence = |(partition, position): (&Partition, &Position)| Fence {
-                    partition: *partition,
-                    expected: Some(held),
-                    position: moved.contains(partition).then(|| position.clone()),
-                };
-                step.fences = self.claim.positions.iter().map(fence).collect();
-            }
-            written.dead_letters = self.commit(&mut step, &mut authors, &mut commits, &mut written.doubtful).await;
-            if written.dead_letters.is_none() {
-                return CommitAck { is_fenced: true, ..CommitAck::default() };
-            }
-            self.claim.fence = self.claim.fence.and(Some(step.token));
-            self.read_fence.advance(step.token);
-            self.announce(&step.letters);
-        }
-
-        let now_us = chrono::Utc::now().timestamp_micros();
-        for since_us in commits.iter().filter_map(|commit| commit.fresh_since_us) {
-            let age = now_us.saturating_sub(since_us).max(0) as f64 / 1e6;
-            self.outputs.metrics.freshness.observe(age);
-            written.freshness = (written.freshness.0 + age, written.freshness.1 + 1);
-        }
-        written.finished = commits.iter().filter_map(|commit| commit.receipt).collect();
-        written.positions = progress.map(|_| self.claim.positions.clone());
-        written
+    pub fn new(outputs: Rc<Outputs>, ownership: PartitionOwnership, read_fence: Arc<ReadFence>) -> Self {
+        Self { outputs, ownership, read_fence, rollbacks: Rollbacks::default() }
     }
 
-    async fn append(&self, commits: &mut [Commit]) {
-        let rows = commits.iter_mut().enumerate().filter_map(|(author, commit)| Some((author, commit.row.take()?)));
-        let (authors, rows): (Vec<_>, Vec<_>) = rows.unzip();
+    pub async fn write(&mut self, commits: Vec<Commit>) -> CommitAck {
+        let mut batch = Batch::of(commits);
+        // A row cannot be taken back, so the sinks get none of a record that the store would reject.
+        if batch.commits.iter().any(|commit| !commit.rows.is_empty()) {
+            let may_be_rejected =
+                batch.transaction.keys.iter().any(|key| key.state.is_some() || !key.writes.is_empty());
+            if may_be_rejected && self.send(&mut batch, false).await.is_none() {
+                return CommitAck { is_fenced: true, ..CommitAck::default() };
+            }
+            self.append(&mut batch).await;
+        }
+        let Some(moved) = self.send(&mut batch, true).await else {
+            return CommitAck { is_fenced: true, ..CommitAck::default() };
+        };
+
+        let Batch { commits, transaction, mut ack, .. } = batch;
+        self.ownership.positions.extend(moved);
+        if !transaction.fences.is_empty() {
+            self.ownership.fence = Some(transaction.token);
+            self.read_fence.advance(transaction.token);
+        }
+        if self.rollbacks.is_checkpoint_due() {
+            self.rollbacks.end_checkpoint();
+            ack.positions = Some(self.ownership.positions.clone());
+        }
+        self.rollbacks.stored(&commits);
+        transaction
+            .keys
+            .iter()
+            .flat_map(|key| &key.letters)
+            .filter_map(LetterOp::letter)
+            .for_each(|letter| self.announce(letter));
+        ack.has_indexed = transaction.keys.iter().any(|key| !key.index.is_empty());
+
+        let (services, now_us) = (&self.outputs.services, self.outputs.services.clock.now_us());
+        for published_us in commits.iter().flat_map(|commit| &commit.published_us) {
+            let age = now_us.saturating_sub(*published_us).max(0) as f64 / 1e6;
+            services.metrics.freshness.observe(age);
+            ack.freshness = (ack.freshness.0 + age, ack.freshness.1 + 1);
+        }
+        ack.receipts = commits.iter().flat_map(|commit| &commit.receipts).copied().collect();
+        ack
+    }
+
+    /// Has the store check or apply the batch, less the keys that it rejects. Returns the positions that this moves, or
+    /// `None` if it is fenced.
+    async fn send(&mut self, batch: &mut Batch, applies: bool) -> Option<BTreeMap<Partition, Position>> {
+        let services = self.outputs.services.clone();
+        loop {
+            let moved = self.moved(&batch.commits);
+            let is_empty = batch.transaction.keys.is_empty() && (moved.is_empty() || !self.ownership.stores_positions);
+            // An empty checkpoint still checks the fences, which is how an idle pipeline learns that Redis lost its tail.
+            if is_empty && !self.rollbacks.is_checkpoint_due() {
+                batch.transaction.fences.clear();
+                return Some(moved);
+            }
+            self.set_fences(&mut batch.transaction, &moved, is_empty);
+            let (store, transaction, started) = (&services.store, &batch.transaction, Instant::now());
+            let send = || if applies { store.commit(transaction) } else { store.check(transaction) };
+            let committed = services.blockers.persist("redis commit", send).await;
+            services.metrics.commit_duration.observe(started.elapsed().as_secs_f64());
+            match committed {
+                Committed::Applied { dead_letters } => {
+                    batch.ack.dead_letters = dead_letters;
+                    return Some(moved);
+                }
+                Committed::Fenced => return None,
+                Committed::Rejected(rejected) => self.set_aside(batch, rejected),
+            }
+        }
+    }
+
+    /// The positions that differ once these commits, and a checkpoint that is due, are stored.
+    fn moved(&self, commits: &[Commit]) -> BTreeMap<Partition, Position> {
+        let (positions, mut moved) = (&self.ownership.positions, BTreeMap::new());
+        for (&partition, progress) in self.rollbacks.due_checkpoint().into_iter().flatten() {
+            let mut position = positions.get(&partition).cloned().unwrap_or_default();
+            if position.absorb(progress) {
+                moved.insert(partition, position);
+            }
+        }
+        for &(partition, offset) in commits.iter().flat_map(|commit| &commit.offsets) {
+            if let Some(position) = positions.get(&partition) {
+                moved.entry(partition).or_insert_with(|| position.clone()).finish(offset..offset + 1);
+            }
+        }
+        moved
+    }
+
+    fn set_fences(&self, transaction: &mut Transaction, moved: &BTreeMap<Partition, Position>, is_empty: bool) {
+        let Some(held) = self.ownership.fence else { return };
+        let fence = |&partition: &Partition| {
+            let position = moved.get(&partition).filter(|_| self.ownership.stores_positions).cloned();
+            Fence { partition, expected: Some(held), position }
+        };
+        transaction.token = if is_empty { held } else { held.next() };
+        transaction.fences = self.ownership.positions.keys().map(fence).collect();
+    }
+
+    fn set_aside(&mut self, batch: &mut Batch, mut rejected: Vec<(usize, Rejection)>) {
+        // From the back, so that the indexes still to come stay true.
+        rejected.sort_by_key(|(at, _)| std::cmp::Reverse(*at));
+        rejected.dedup_by_key(|(at, _)| *at);
+        for (at, rejection) in rejected {
+            let ((key, repeat), commit) = (batch.keys.remove(at), batch.transaction.keys.remove(at));
+            if rejection == Rejection::Conflict {
+                self.outputs.services.metrics.conflicts.inc();
+                if may_log(&self.outputs.conflict_logged) {
+                    tracing::info!(
+                        "the state of key `{}` has changed in Redis, and is loaded again",
+                        one_line(key.as_str())
+                    );
+                }
+            }
+            self.rollbacks.reject(key.clone(), &commit, rejection, repeat);
+            batch.ack.rejected.push(key);
+        }
+        batch.commits = std::mem::take(&mut batch.commits)
+            .into_iter()
+            .filter_map(|commit| self.rollbacks.let_through(commit))
+            .collect();
+    }
+
+    /// A record whose row a sink refuses is dead after all, though its values are written.
+    async fn append(&self, batch: &mut Batch) {
+        let rows = batch
+            .commits
+            .iter_mut()
+            .enumerate()
+            .flat_map(|(author, commit)| commit.rows.drain(..).map(move |(row, record)| (row, (author, record))));
+        let (rows, mut authors): (Vec<_>, Vec<_>) = rows.unzip();
         if rows.is_empty() {
             return;
         }
-        let Outputs { sinks, blockers, .. } = &*self.outputs;
-        let refusals = join_all(sinks.iter().map(|sink| blockers.persist(sink.name(), || sink.append(&rows)))).await;
-        for (sink, refusals) in sinks.iter().zip(refusals) {
-            for refusal in refusals {
-                let commit = &mut commits[authors[refusal.index]];
-                let letter = commit.refuse(format!("{} refused it: {}", sink.name(), refusal.reason));
-                commit.letters.extend(letter);
+        let Outputs { sinks, services, .. } = &*self.outputs;
+        let refusals =
+            join_all(sinks.iter().map(|sink| services.blockers.persist(sink.name(), || sink.append(&rows)))).await;
+        for (sink, refusal) in sinks
+            .iter()
+            .zip(refusals)
+            .flat_map(|(sink, refusals)| refusals.into_iter().map(move |refusal| (sink, refusal)))
+        {
+            let (author, record) = &mut authors[refusal.index];
+            let Some(record) = record.take() else { continue };
+            let commit = &mut batch.commits[*author];
+            let mut outcomes = commit.receipts.iter_mut().flat_map(|receipt| &mut receipt.outcome);
+            if let Some(outcome) = outcomes.find(|outcome| **outcome != Outcome::Dead) {
+                *outcome = Outcome::Dead;
             }
+            let cause = format!("{} refused it: {}", sink.name(), refusal.reason);
+            let letter = DeadLetter { key: commit.key.public().cloned(), cause, message: record.to_message() };
+            let key = commit.key.clone();
+            let at = batch.keys.iter().position(|(known, _)| *known == key).unwrap_or_else(|| batch.add_key(key));
+            batch.transaction.keys[at].letters.push(LetterOp::Put(Box::new(letter)));
         }
     }
 
-    /// Stores `step`, less the writes that the store refuses. Returns the count of dead letters, or `None` if fenced.
-    async fn commit(
-        &self,
-        step: &mut Transaction,
-        authors: &mut Authors,
-        commits: &mut [Commit],
-        doubtful: &mut Vec<KeyName>,
-    ) -> Option<u64> {
-        let Outputs { store, blockers, metrics, .. } = &*self.outputs;
-        loop {
-            let started = Instant::now();
-            let committed = blockers.persist("redis commit", || store.commit(step)).await;
-            metrics.commit_duration.observe(started.elapsed().as_secs_f64());
-            let mut refused = match committed {
-                Committed::Applied { dead_letters } => return Some(dead_letters),
-                Committed::Fenced => return None,
-                Committed::Refused(refused) => refused,
-            };
-            // From the back, so that the indexes still to come stay true.
-            refused.sort_by(|a, b| b.cmp(a));
-            refused.dedup_by_key(|(key, write, _)| (*key, *write));
-            for (key, write, reason) in refused {
-                let name = step.keys[key].writes.remove(write);
-                let author = authors.iter().rposition(|author| author.key == key && author.first_write <= write);
-                let commit = &mut commits[authors[author.expect("every write has an author")].commit];
-                step.letters.extend(commit.refuse(format!("Redis refused the write to `{}`: {reason}", name.key())));
-                doubtful.extend(commit.key.clone());
-                authors
-                    .iter_mut()
-                    .filter(|author| author.key == key && author.first_write > write)
-                    .for_each(|later| later.first_write -= 1);
-            }
-        }
-    }
-
-    fn announce(&self, letters: &[LetterOp]) {
-        for op in letters {
-            let LetterOp::Put(letter) = op else { continue };
-            if let Some(on_dead) = &self.outputs.on_dead {
-                on_dead(letter);
-            } else if self.outputs.dead_logged.get().is_none_or(|at| at.elapsed() >= DEAD_LOG_GAP) {
-                self.outputs.dead_logged.set(Some(Instant::now()));
-                let (origin, cause) = (letter.origin(), crate::blockers::one_line(&letter.cause));
-                let (partition, offset) = (origin.partition, origin.offset);
-                tracing::warn!(
-                    "dead record at partition {partition}, offset {offset}: {cause} (/dead-letters lists all)"
-                );
-            }
+    fn announce(&self, letter: &DeadLetter) {
+        if let Some(on_dead) = &self.outputs.on_dead {
+            on_dead(letter);
+        } else if may_log(&self.outputs.dead_logged) {
+            let (origin, cause) = (letter.origin(), one_line(&letter.cause));
+            let (partition, offset) = (origin.partition, origin.offset);
+            tracing::warn!("dead record at partition {partition}, offset {offset}: {cause} (/dead-letters lists all)");
         }
     }
 }
 
-/// Says that a step's key has the writes of `commit` from `first_write` on.
-struct Author {
-    key: usize,
-    first_write: usize,
-    commit: usize,
-}
-
-type Authors = Vec<Author>;
-
-/// One step for all the commits, in which each key goes straight from its first version to its last.
-fn merge(commits: &mut [Commit]) -> (Transaction, Authors) {
-    let (mut step, mut authors) = (Transaction::default(), Vec::with_capacity(commits.len()));
-    let mut indexes: HashMap<KeyName, usize, foldhash::fast::RandomState> =
-        HashMap::with_capacity_and_hasher(commits.len(), Default::default());
-    for (number, commit) in commits.iter_mut().enumerate() {
-        step.letters.append(&mut commit.letters);
-        step.repaired.extend(commit.repair.take());
-        let Some(mut store) = commit.store.take() else { continue };
-        let key = store
-            .state
-            .as_ref()
-            .map_or(step.keys.len(), |state| *indexes.entry(state.key.clone()).or_insert(step.keys.len()));
-        authors.push(Author {
-            key,
-            first_write: step.keys.get(key).map_or(0, |earlier| earlier.writes.len()),
-            commit: number,
-        });
-        match step.keys.get_mut(key) {
-            None => step.keys.push(store),
-            Some(earlier) => {
-                earlier.writes.append(&mut store.writes);
-                if let (Some(first), Some(last)) = (&mut earlier.state, store.state) {
-                    *first = StateSwap { expected: first.expected, may_have_expired: first.may_have_expired, ..last };
-                }
+impl Batch {
+    /// Each key goes straight from its first version to its last.
+    fn of(commits: Vec<Commit>) -> Self {
+        let mut batch = Self {
+            commits: Vec::new(),
+            transaction: Transaction::default(),
+            keys: Vec::new(),
+            ack: CommitAck::default(),
+        };
+        let mut indexes = HashMap::with_capacity_and_hasher(commits.len(), foldhash::fast::RandomState::default());
+        batch.transaction.keys.reserve(commits.len());
+        batch.commits = commits;
+        for at in 0..batch.commits.len() {
+            let store = std::mem::take(&mut batch.commits[at].store);
+            if store.is_empty() {
+                continue;
             }
+            let key = batch.commits[at].key.clone();
+            let index = *indexes.entry(key.clone()).or_insert_with(|| batch.add_key(key));
+            batch.keys[index].1 = repeat_of(&store).or(batch.keys[index].1.take());
+            batch.transaction.keys[index].append(store);
         }
+        batch
     }
-    (step, authors)
+
+    fn add_key(&mut self, key: KeyName) -> usize {
+        self.keys.push((key, None));
+        self.transaction.keys.push(Default::default());
+        self.keys.len() - 1
+    }
 }

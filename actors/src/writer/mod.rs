@@ -1,79 +1,86 @@
-//! **Writer** makes finished work durable: sinks first, then one fenced step in the store.
+//! **Writer** makes finished work durable: sinks first, then one fenced transaction in the store.
 //!
 //! It owns the fence and the positions of one assignment. It writes at once when idle, and under load gathers what
 //! arrives during the write in flight. Its queue is bounded by Ingest's budget, plus one state for each live key. An
-//! outage holds it; a refusal by the fence ends it, and Ingest starts over from the stored position.
+//! outage holds it. A commit that the store rejects goes back to its key, and the others go on. A refusal by the fence
+//! ends it, and Ingest starts over from the stored position.
 
 mod committer;
 mod read_fence;
-#[cfg(test)]
-mod tests;
+mod rollbacks;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use actix::prelude::*;
-
-use crate::flow::in_flight::RecordId;
-use crate::flow::position::{Position, Progress};
-use crate::port::{KeyCommit, KeyName, LetterOp, Message as SourceMessage, Offset, Partition, Row};
-use crate::rules::decide::Outcome;
-pub use committer::{Committer, Outputs, PartitionOwnership};
+pub use committer::{Committer, OnDead, Outputs, PartitionOwnership};
 pub use read_fence::ReadFence;
+pub use rollbacks::SetAside;
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
 
-/// Bounds how long one step keeps Redis from its readers.
-const MAX_STEP_COMMITS: usize = 1000;
-const MAX_STEP_BYTES: usize = 4 << 20;
+use crate::flow::position::{Position, Progress};
+use crate::live::gauges::Memory;
+use crate::port::{KeyCommit, KeyName, Offset, Partition, Row};
+use crate::rules::record::Record;
+use crate::state::effects::{Event, Receipt};
+use crate::state::job::Attempt;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Receipt {
-    pub id: RecordId,
-    /// `None` for what is no record of its own: a duplicate, an erasure, a refresh.
-    pub outcome: Option<Outcome>,
-    /// It is its key's latest record, its calls succeeded, and its writes are stored or on their way.
-    pub is_settled: bool,
-}
+/// Bounds how long one transaction keeps Redis from its readers.
+const MAX_COMMITS: usize = 1000;
+const MAX_BYTES: usize = 4 << 20;
 
-/// What one record, or one key at a checkpoint, needs done.
-#[derive(Debug, Default)]
+/// What one key needs done. See [`Changes`](crate::state::effects::Changes) for most of it.
+#[derive(Debug)]
 pub struct Commit {
-    pub receipt: Option<Receipt>,
-    pub key: Option<KeyName>,
-    pub row: Option<Row>,
-    pub store: Option<KeyCommit>,
-    pub letters: Vec<LetterOp>,
-    /// To be marked as finished in the same step.
-    pub place: Option<(Partition, Offset)>,
-    pub repair: Option<String>,
-    /// For the dead letter, should a sink or the store refuse it.
-    pub message: Option<Box<SourceMessage>>,
-    pub fresh_since_us: Option<i64>,
+    pub key: KeyName,
+    pub store: KeyCommit,
+    pub rows: Vec<(Row, Option<Arc<Record>>)>,
+    pub offsets: Vec<(Partition, Offset)>,
+    pub receipts: SmallVec<[Receipt; 1]>,
+    pub published_us: SmallVec<[i64; 1]>,
+    /// What the key must handle again if the commit is rejected.
+    pub events: Vec<Event>,
+    pub attempts: Vec<Attempt>,
+    /// With it the key has made good all that was rejected.
+    pub ends_rollback: bool,
 }
 
 impl Commit {
-    pub fn is_empty(&self) -> bool {
-        self.row.is_none()
-            && self.store.is_none()
-            && self.letters.is_empty()
-            && self.place.is_none()
-            && self.repair.is_none()
-    }
-
-    fn size_bytes(&self) -> usize {
-        let state = self.store.iter().flat_map(|store| &store.state).map(|state| state.bytes.len());
-        let letters =
-            self.letters.iter().map(|op| if let LetterOp::Put(letter) = op { letter.message.size_bytes() } else { 0 });
-        state.chain(letters).chain(self.row.iter().flat_map(|row| &row.json).map(String::len)).sum()
+    pub fn new(key: KeyName, store: KeyCommit) -> Self {
+        let (rows, offsets, receipts, published_us, events, attempts) = Default::default();
+        Self { key, store, rows, offsets, receipts, published_us, events, attempts, ends_rollback: false }
     }
 }
 
-/// What one lane's keys have done, in order.
+/// Handled in order.
+pub enum Entry {
+    /// With its size, which counts in [`Memory::commits`].
+    Commit(Box<Commit>, usize),
+    /// A key makes no more commits on top of a rejected one, and wants those back that were set aside.
+    Rollback(KeyName, oneshot::Sender<SetAside>),
+    Checkpoint(BTreeMap<Partition, Progress>),
+}
+
+impl Entry {
+    pub fn commit(commit: Commit, memory: &Memory) -> Self {
+        let rows = commit.rows.iter().filter_map(|(row, _)| row.json.as_ref()).map(String::len);
+        let bytes = commit.store.size_bytes() + rows.sum::<usize>() + size_of::<Commit>();
+        memory.commits.add(bytes);
+        Self::Commit(Box::new(commit), bytes)
+    }
+}
+
+/// What one shard's keys have done.
 #[derive(Message, Default)]
 #[rtype(result = "()")]
 pub struct Report {
     /// These need nothing before the next checkpoint.
-    pub finished: Vec<Receipt>,
-    pub commits: Vec<Commit>,
-    /// All the lane's dirty keys have handed over their state.
+    pub receipts: Vec<Receipt>,
+    /// Keys that have begun or ended work which holds no place in the budget.
+    pub activity: Vec<(KeyName, bool)>,
+    pub entries: Vec<Entry>,
+    /// All the shard's dirty keys have handed over their state.
     pub is_saved: bool,
 }
 
@@ -95,27 +102,25 @@ pub struct Close;
 pub struct CommitAck {
     /// Tells this Writer from those of earlier assignments.
     pub session: u64,
-    pub finished: Vec<Receipt>,
-    /// Keys some of whose writes the store refused.
-    pub doubtful: Vec<KeyName>,
-    /// The length of the dead-letter stream, after a step.
+    pub activity: Vec<(KeyName, bool)>,
+    pub receipts: Vec<Receipt>,
+    /// Keys that must roll back.
+    pub rejected: Vec<KeyName>,
+    /// The length of the dead-letter stream, if that has changed.
     pub dead_letters: Option<u64>,
     /// The sum of the writes' ages in seconds, and their count.
     pub freshness: (f64, u64),
     /// What is durable, after a checkpoint.
     pub positions: Option<BTreeMap<Partition, Position>>,
+    /// The index has new entries, which may be of interest to the Scheduler.
+    pub has_indexed: bool,
     pub is_fenced: bool,
-}
-
-#[allow(clippy::large_enum_variant)] // Nearly all are the large one.
-enum Entry {
-    Commit(Commit),
-    Checkpoint(BTreeMap<Partition, Progress>),
 }
 
 pub struct Writer {
     session: u64,
     ingest: Recipient<CommitAck>,
+    memory: Arc<Memory>,
     /// Away while a write is in flight.
     committer: Option<Committer>,
     queue: VecDeque<Entry>,
@@ -127,28 +132,36 @@ impl Actor for Writer {
 }
 
 impl Writer {
-    pub fn new(session: u64, committer: Committer, ingest: Recipient<CommitAck>) -> Self {
-        Self { session, ingest, committer: Some(committer), queue: VecDeque::new(), checkpoint: None }
+    pub fn new(session: u64, committer: Committer, memory: Arc<Memory>, ingest: Recipient<CommitAck>) -> Self {
+        Self { session, ingest, memory, committer: Some(committer), queue: VecDeque::new(), checkpoint: None }
     }
 
     fn write(&mut self, ctx: &mut Context<Self>) {
-        let Some(mut committer) = self.committer.take_if(|_| !self.queue.is_empty()) else { return };
-        let (mut commits, mut progress, mut bytes) =
-            (Vec::with_capacity(self.queue.len().min(MAX_STEP_COMMITS)), None, 0);
-        while commits.len() < MAX_STEP_COMMITS && bytes < MAX_STEP_BYTES && progress.is_none() {
-            match self.queue.pop_front() {
-                Some(Entry::Commit(commit)) => {
-                    bytes += commit.size_bytes();
-                    commits.push(commit);
+        let has_work = |committer: &mut Committer| !self.queue.is_empty() || committer.rollbacks.is_checkpoint_due();
+        let Some(mut committer) = self.committer.take_if(has_work) else { return };
+        let (mut commits, mut bytes) = (Vec::with_capacity(self.queue.len().min(MAX_COMMITS)), 0);
+        while commits.len() < MAX_COMMITS && bytes < MAX_BYTES {
+            // A rollback must find every earlier commit of its key either stored or set aside.
+            let must_wait =
+                |entry: &Entry| matches!(entry, Entry::Rollback(key, _) if !committer.rollbacks.is_rejected(key));
+            match self.queue.pop_front_if(|entry| commits.is_empty() || !must_wait(entry)) {
+                Some(Entry::Commit(commit, size_bytes)) => {
+                    bytes += size_bytes;
+                    commits.extend(committer.rollbacks.let_through(*commit));
                 }
-                Some(Entry::Checkpoint(reached)) => progress = Some(reached),
+                Some(Entry::Rollback(key, reply)) => drop(reply.send(committer.rollbacks.hand_back(key))),
+                Some(Entry::Checkpoint(progress)) => {
+                    committer.rollbacks.begin_checkpoint(progress);
+                    break;
+                }
                 None => break,
             }
         }
-        let write = async move { (committer.write(commits, progress).await, committer) };
-        ctx.spawn(write.into_actor(self).map(|(written, committer), writer, ctx| {
-            writer.committer = (!written.is_fenced).then_some(committer);
-            writer.ingest.do_send(CommitAck { session: writer.session, ..written });
+        let write = async move { (committer.write(commits).await, committer) };
+        ctx.spawn(write.into_actor(self).map(move |(ack, committer), writer, ctx| {
+            writer.memory.commits.subtract(bytes);
+            writer.committer = (!ack.is_fenced).then_some(committer);
+            writer.ingest.do_send(CommitAck { session: writer.session, ..ack });
             writer.write(ctx);
         }));
     }
@@ -157,17 +170,16 @@ impl Writer {
 impl Handler<Report> for Writer {
     type Result = ();
 
-    fn handle(&mut self, report: Report, ctx: &mut Context<Self>) {
-        if !report.finished.is_empty() {
-            self.ingest.do_send(CommitAck { session: self.session, finished: report.finished, ..CommitAck::default() });
+    fn handle(&mut self, Report { receipts, activity, entries, is_saved }: Report, ctx: &mut Context<Self>) {
+        if !receipts.is_empty() || !activity.is_empty() {
+            self.ingest.do_send(CommitAck { session: self.session, receipts, activity, ..CommitAck::default() });
         }
-        self.queue.extend(report.commits.into_iter().map(Entry::Commit));
+        self.queue.extend(entries);
         if let Some(checkpoint) = &mut self.checkpoint {
-            checkpoint.shards -= usize::from(report.is_saved);
+            checkpoint.shards -= usize::from(is_saved);
         }
-        self.queue.extend(
-            self.checkpoint.take_if(|checkpoint| checkpoint.shards == 0).map(|due| Entry::Checkpoint(due.progress)),
-        );
+        let due = self.checkpoint.take_if(|checkpoint| checkpoint.shards == 0);
+        self.queue.extend(due.map(|due| Entry::Checkpoint(due.progress)));
         self.write(ctx);
     }
 }

@@ -3,15 +3,15 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::PartitionOwnership;
-use crate::port::{KeyName, Partition, PortResult, Store, Token, Unavailable};
+use crate::port::{Partition, PortResult, Store, Token, Unavailable};
 
-/// The latest step of an assignment that the store has applied.
+/// The latest transaction of an assignment that the store has applied.
 ///
-/// A store that lost its tail refuses the next step, but until then it hands out old states. A key that went on from one
+/// A store that lost its tail refuses the next transaction, but until then it hands out old states. A key that went on from one
 /// would make calls and send rows that a serial run does not, and no fence takes those back.
 #[derive(Debug, Default)]
 pub struct ReadFence {
-    /// Every step moves all the fences, so any one will do. `None` if there are none.
+    /// Every transaction moves all the fences, so any one will do. `None` if there are none.
     partition: Option<Partition>,
     token: AtomicU64,
 }
@@ -26,10 +26,10 @@ impl ReadFence {
         self.token.store(applied.0, Ordering::Release);
     }
 
-    /// Loads states, if the store still has every step of this assignment.
-    pub async fn load(&self, store: &dyn Store, keys: &[KeyName]) -> PortResult<Vec<Option<(Token, Vec<u8>)>>> {
+    /// The result of `read`, if the store still has every transaction of this assignment.
+    pub async fn read<T>(&self, store: &dyn Store, read: impl Future<Output = PortResult<T>>) -> PortResult<T> {
         let applied = Token(self.token.load(Ordering::Acquire));
-        let states = store.load(keys).await?;
+        let states = read.await?;
         // Read after the states, so that it cannot come from before a loss that they come from after.
         match self.partition {
             Some(partition) if !store.fence(partition).await?.is_at_or_after(applied) => {

@@ -77,7 +77,7 @@ impl Story<'_> {
         let calls = explanation.calls.iter().filter(|(name, _)| was_made(name));
         let calls = calls.map(|(name, call)| format!("{name} ({})", call.reason));
         let stored = self.store.values().into_iter();
-        let stored = stored.map(|((key, _), value)| format!("{key} = {}", String::from_utf8_lossy(&value)));
+        let stored = stored.map(|(target, value)| format!("{} = {}", target.name, String::from_utf8_lossy(&value)));
 
         say(format!("  {record}"))?;
         say(format!("    outcome  {}", outcome_since(before, &after)))?;

@@ -13,6 +13,19 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// For a connection's first commands.
+    pub fn in_greeting(error: RedisError) -> Self {
+        if !error.is_connection_dropped() || error.is_connection_refusal() {
+            return error.into();
+        }
+        Self::Unfit(format!("{}. A proxy must pass on HELLO and scripts, which twemproxy does not", explain(&error)))
+    }
+
+    /// Whether Redis answered with this error code.
+    pub fn is(&self, code: &str) -> bool {
+        matches!(self, Self::Redis(error) if says(error, code))
+    }
+
     /// Whether the connection is broken, or leads to the wrong server.
     pub fn needs_reconnect(&self) -> bool {
         let Self::Redis(error) = self else { return true };
@@ -35,7 +48,13 @@ fn explain(error: &RedisError) -> String {
         "Redis is out of memory: raise maxmemory, or free some"
     } else if says(error, "READONLY") {
         "this server has become a replica; looking for the primary again"
-    } else if says(error, "NOPERM") {
+    } else if says(error, "NOREPLICAS") {
+        "fewer replicas are in step than min-replicas-to-write asks for: bring them back, or lower it"
+    } else if says(error, "CROSSSLOT") || text.contains("same slot") {
+        "this service is sharded: set `cluster = true` under [redis], and give each write its key as a hash tag"
+    } else if says(error, "TRYAGAIN") {
+        "a hash slot is moving to another node; this ends when its migration does"
+    } else if says(error, "NOPERM") || text.contains("user executing the script") {
         "the ACL user needs the pipeline's `sluicebox:` keys, the keys that the rules write, and scripts"
     } else if says(error, "NOAUTH") || error.kind() == ErrorKind::AuthenticationFailed {
         "check the user and password"

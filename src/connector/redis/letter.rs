@@ -2,18 +2,29 @@
 
 use std::collections::HashMap;
 
-use redis::Cmd;
 use sluicebox_actors::port::{DeadLetter, KeyName, LetterOp, Message, Origin};
+
+use super::pack::List;
 
 pub type Entry = (String, HashMap<String, Vec<u8>>);
 
-/// Appends the start of the index members to remove, and how many arguments of a new entry follow, then those.
-pub fn push(command: &mut Cmd, op: &LetterOp) {
-    let letter = match op {
-        LetterOp::Put(letter) => letter,
-        LetterOp::Remove { key, origin } => return push_removal(command, key.as_ref(), Some(origin)),
-        LetterOp::RemoveKey(key) => return push_removal(command, Some(key), None),
-    };
+/// Adds an operation as `lua/commit/letters.lua` reads it.
+pub fn push(list: &mut List, op: &LetterOp) {
+    list.push_list(|operation| {
+        let replaced = match op {
+            LetterOp::Replace { key, letter } => Some(index_prefix(key.as_ref(), Some(&letter.origin()))),
+            _ => None,
+        };
+        operation.push(replaced.as_deref());
+        match op {
+            LetterOp::Put(letter) | LetterOp::Replace { letter, .. } => push_letter(operation, letter),
+            LetterOp::Remove { key, origin } => _ = operation.push(&*index_prefix(key.as_ref(), Some(origin))),
+            LetterOp::RemoveKey(key) => _ = operation.push(&*index_prefix(Some(key), None)),
+        }
+    });
+}
+
+fn push_letter(operation: &mut List, letter: &DeadLetter) {
     let Message { partition, offset, origin, ref key, ref payload, ref extra } = letter.message;
     let envelope = Message { partition, offset, origin, key: key.clone(), payload: None, extra: extra.clone() };
     let envelope = serde_json::to_vec(&envelope).expect("a message has only string keys");
@@ -25,14 +36,10 @@ pub fn push(command: &mut Cmd, op: &LetterOp) {
         payload.as_deref().map(|payload| ("record", payload)),
         Some(("message", &envelope)),
     ];
-    command.arg(index_prefix(letter.key.as_ref(), Some(&origin))).arg(2 * fields.iter().flatten().count());
+    operation.push(&*index_prefix(letter.key.as_ref(), Some(&origin)));
     for (name, value) in fields.into_iter().flatten() {
-        command.arg(name).arg(value);
+        operation.push(name).push(value);
     }
-}
-
-fn push_removal(command: &mut Cmd, key: Option<&KeyName>, origin: Option<&Origin>) {
-    command.arg(index_prefix(key, origin)).arg(0);
 }
 
 /// A member of the index is `KEY ORIGIN ENTRY`. The key is JSON, so that no key's text starts with another's.

@@ -1,7 +1,7 @@
 //! The way to the primary, or to a Cluster: found on first use, and found again whenever it is in doubt.
 
 use std::collections::{BTreeSet, HashMap};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use futures_util::future::select_ok;
 use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::cluster_async::ClusterConnection;
+use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, Slot, SlotAddr};
 use redis::{Arg, Cmd, FromRedisValue, RedisResult, Value, from_redis_value_ref};
 use sluicebox_actors::port::{PortResult, Unavailable};
 use sluicebox_actors::rules::spec::Invalid;
@@ -22,8 +23,10 @@ use super::sentinel::Sentinels;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(4);
 const REPLY_DEADLINE: Duration = Duration::from_secs(3);
-/// A large command gets more time, or a slow network would never let it through.
-const SLOWEST_BYTES_PER_MS: u64 = 2_000;
+/// Large commands and replies get more time, or a slow network would never let them through.
+const SLOWEST_BYTES_PER_MS: usize = 1_000;
+/// The most arguments that a command gets where it can be split. ElastiCache Serverless takes 3,999.
+pub const MAX_ARGUMENTS: usize = 3_900;
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 
 /// Hands out the current [`Link`]. All threads share it.
@@ -32,13 +35,27 @@ pub struct Links {
     sentinels: Option<Arc<Sentinels>>,
     /// The nodes that a Cluster last had, so that it is found again when every seed is down.
     cluster_nodes: Mutex<Vec<Address>>,
+    /// The settings say that the server is sharded, whatever it says of itself.
+    is_sharded: bool,
     current: tokio::sync::Mutex<Option<Arc<Link>>>,
 }
 
 pub struct Link {
     address: Address,
     connection: Connection,
+    is_sharded: bool,
+    /// The bytes of the commands under way and of their replies, which a new command may have to wait for.
+    bytes_in_flight: AtomicUsize,
     retired: AtomicBool,
+}
+
+/// Counts towards a link's bytes in flight until it is dropped.
+struct InFlight<'a>(&'a AtomicUsize, usize);
+
+impl Drop for InFlight<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Ordering::Relaxed);
+    }
 }
 
 #[derive(Clone)]
@@ -64,7 +81,8 @@ impl Links {
     pub fn new(settings: &RedisSettings) -> Result<Self, Invalid> {
         let dialer = Dialer::new(settings)?;
         let sentinels = settings.sentinel.as_ref().map(|sentinel| Arc::new(Sentinels::new(&dialer, sentinel)));
-        Ok(Self { dialer, sentinels, cluster_nodes: Mutex::default(), current: tokio::sync::Mutex::default() })
+        let is_sharded = settings.cluster;
+        Ok(Self { dialer, sentinels, cluster_nodes: Mutex::default(), is_sharded, current: Default::default() })
     }
 
     pub async fn get(&self) -> PortResult<Arc<Link>> {
@@ -76,7 +94,13 @@ impl Links {
                 return Ok(link.clone());
             }
             let connection = self.connect(&mut address).await?;
-            let link = Arc::new(Link { address: address.clone(), connection, retired: AtomicBool::new(false) });
+            let link = Arc::new(Link {
+                address: address.clone(),
+                is_sharded: self.is_sharded || matches!(connection, Connection::Cluster(_)),
+                connection,
+                bytes_in_flight: AtomicUsize::new(0),
+                retired: AtomicBool::new(false),
+            });
             tokio::spawn(watch(Arc::downgrade(&link), self.sentinels.clone()));
             Ok(current.insert(link).clone())
         });
@@ -120,11 +144,11 @@ impl Links {
 
     /// Also tells whether the server is a node of a Cluster.
     async fn greet(&self, address: &Address) -> Result<(MultiplexedConnection, bool), Fault> {
-        let mut connection = self.dialer.server(address).await?;
+        let mut connection = self.dialer.server(address).await.map_err(Fault::in_greeting)?;
         let hello = timeout(REPLY_DEADLINE, Hello::ask(&mut connection)).await?;
         let unfit = match hello {
             Err(error) if error.code() == Some("ERR") => "it does not know HELLO; Redis 6.2 or later is needed",
-            Err(error) => return Err(error.into()),
+            Err(error) => return Err(Fault::in_greeting(error)),
             Ok(hello) if hello.says("mode", "cluster") => return Ok((connection, true)),
             Ok(hello) if hello.says("mode", "sentinel") => "this is a Sentinel; set `sentinel = { master = \"NAME\" }`",
             Ok(hello) if hello.says("role", "master") => return Ok((connection, false)),
@@ -167,8 +191,14 @@ async fn watch(link: Weak<Link>, sentinels: Option<Arc<Sentinels>>) {
 }
 
 impl Link {
+    /// Whether it leads to a Cluster's nodes, rather than to one address.
     pub fn is_cluster(&self) -> bool {
         matches!(self.connection, Connection::Cluster(_))
+    }
+
+    /// Whether the keys of each command must share a hash slot.
+    pub fn is_sharded(&self) -> bool {
+        self.is_sharded
     }
 
     pub fn unavailable(&self, cause: impl std::fmt::Display) -> Unavailable {
@@ -176,24 +206,49 @@ impl Link {
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> PortResult<T> {
-        self.try_query(command).await.map_err(|fault| self.unavailable(fault))
+        self.fetch(command, 0).await
+    }
+
+    /// For a command whose reply may have about `reply_bytes`.
+    pub async fn fetch<T: FromRedisValue>(&self, command: &Cmd, reply_bytes: usize) -> PortResult<T> {
+        self.send(command, reply_bytes, None).await.map_err(|fault| self.unavailable(fault))
+    }
+
+    /// For a command that names no key. On a Cluster it goes to the primary that has `slot`.
+    pub async fn query_at<T: FromRedisValue>(&self, command: &Cmd, slot: Option<Slot>) -> PortResult<T> {
+        self.send(command, 0, slot).await.map_err(|fault| self.unavailable(fault))
+    }
+
+    pub async fn try_query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {
+        self.send(command, 0, None).await
     }
 
     /// Sends a command made by `script`, with the script's text if the server does not have it.
     pub async fn eval<T: FromRedisValue>(&self, script: &Script, command: &Cmd) -> PortResult<T> {
+        self.try_eval(script, command).await.map_err(|fault| self.unavailable(fault))
+    }
+
+    pub async fn try_eval<T: FromRedisValue>(&self, script: &Script, command: &Cmd) -> Result<T, Fault> {
         match self.try_query(command).await {
-            Err(Fault::Redis(error)) if error.code() == Some("NOSCRIPT") => self.query(&script.in_full(command)).await,
-            result => result.map_err(|fault| self.unavailable(fault)),
+            Err(fault) if fault.is("NOSCRIPT") => self.try_query(&script.in_full(command)).await,
+            result => result,
         }
     }
 
-    pub async fn try_query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {
+    pub async fn send<T: FromRedisValue>(
+        &self,
+        command: &Cmd,
+        reply_bytes: usize,
+        slot: Option<Slot>,
+    ) -> Result<T, Fault> {
         let bytes: usize = command.args_iter().map(|arg| if let Arg::Simple(arg) = arg { arg.len() } else { 0 }).sum();
-        let deadline = REPLY_DEADLINE + Duration::from_millis(bytes as u64 / SLOWEST_BYTES_PER_MS);
+        let in_flight = InFlight(&self.bytes_in_flight, bytes + reply_bytes);
+        let bytes = self.bytes_in_flight.fetch_add(in_flight.1, Ordering::Relaxed) + in_flight.1;
+        let deadline = REPLY_DEADLINE + Duration::from_millis((bytes / SLOWEST_BYTES_PER_MS) as u64);
         let reply = timeout(deadline, async {
             match self.connection.clone() {
                 Connection::Server(mut connection) => command.query_async(&mut connection).await,
-                Connection::Cluster(mut connection) => command.query_async(&mut connection).await,
+                Connection::Cluster(connection) => Ok(T::from_redis_value(route(connection, command, slot).await?)?),
             }
         });
         let reply = reply.await.map_err(Fault::from).and_then(|reply| Ok(reply?));
@@ -202,6 +257,20 @@ impl Link {
         }
         reply
     }
+}
+
+async fn route(mut connection: ClusterConnection, command: &Cmd, slot: Option<Slot>) -> RedisResult<Value> {
+    let node = |slot| SingleNodeRoutingInfo::SpecificNode(Route::with_slot(slot, SlotAddr::Master));
+    let reply = match slot {
+        Some(slot) => connection.route_command(command.clone(), RoutingInfo::SingleNode(node(slot))).await,
+        None => command.query_async(&mut connection).await,
+    };
+    let reply = reply.and_then(Value::extract_error);
+    let Some(slot) = reply.as_ref().err().and_then(|error| Slot::new(error.redirect_node()?.1)) else { return reply };
+    // The slot is migrating. The client sends ASKING on its own, and another command has come between and used it up.
+    let mut asking = redis::pipe();
+    asking.cmd("ASKING").add_command(command.clone());
+    connection.route_pipeline(asking, 1, 1, node(slot)).await?.pop().unwrap_or(Value::Nil).extract_error()
 }
 
 fn unavailable(address: &Address, cause: impl std::fmt::Display) -> Unavailable {

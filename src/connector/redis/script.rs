@@ -4,11 +4,26 @@ use std::sync::LazyLock;
 
 use redis::{Arg, Cmd};
 
-pub static COMMIT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/commit.lua")));
-pub static LEASE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/lease.lua")));
-pub static REPAIRS: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/repairs.lua")));
-pub static SWAP_CONTROL: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/swap_control.lua")));
-pub static TAKE: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("lua/take.lua")));
+macro_rules! script {
+    ($name:ident = $($file:literal),+) => {
+        pub static $name: LazyLock<Script> =
+            LazyLock::new(|| Script::new(concat!($(include_str!(concat!("lua/", $file, ".lua"))),+)));
+    };
+}
+
+script!(COMMIT = "commit/plan", "commit/strings", "commit/writes", "commit/letters", "index", "commit/main");
+script!(ERASURES = "erasures");
+script!(GROUPS = "groups");
+script!(HEARTBEATS = "heartbeats");
+script!(LEASE = "lease");
+script!(PRUNE = "index", "prune");
+script!(QUEUE_SIZES = "queue_sizes");
+script!(REPAIRS = "repairs");
+script!(SET_IF = "set_if");
+script!(SPEND = "spend");
+script!(STATE_SIZES = "state_sizes");
+script!(SWAP_DOCUMENT = "swap_document");
+script!(TAKE = "take");
 
 /// Unlike [`redis::Script`], it lets arguments go straight into the command, and needs no `SCRIPT LOAD` on every node.
 pub struct Script {

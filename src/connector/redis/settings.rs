@@ -22,6 +22,9 @@ pub struct RedisSettings {
     pub peers: Vec<String>,
     /// Makes `url` and `peers` name Sentinels.
     pub sentinel: Option<SentinelSettings>,
+    /// Keeps each script in one hash slot, as on a Cluster. For a sharded service that looks like one server.
+    #[serde(default)]
+    pub cluster: bool,
     /// Forgets a key that has been silent this long. Default: never.
     #[serde(default, with = "humantime_serde")]
     #[schemars(with = "Option<String>")]

@@ -1,0 +1,292 @@
+//! The way of a record into a session: to its key's actor, unless it cannot change anything.
+
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+
+use super::session::{OpenBatch, Session, Work};
+use crate::flow::in_flight::RecordId;
+use crate::flow::repeats::Signature;
+use crate::key::KeyCommand;
+use crate::port::{KeyName, Message, Origin, Partition};
+use crate::rules::input::{Delivery, Input, Kind};
+use crate::rules::record::Record;
+use crate::state::Wait;
+use crate::state::effects::{Admission, Arrival, Event, Outcome, Receipt, Settled};
+
+/// Messages whose payloads are read ahead together.
+const WARMED: usize = 32;
+
+/// Reads the start of the next payloads, which another services has written. These reads wait for memory together, where
+/// the scans would wait for each in turn.
+fn warm(messages: &[Message]) {
+    let payloads = messages.iter().take(WARMED).flat_map(|message| &message.payload);
+    std::hint::black_box(
+        payloads.flat_map(|payload| payload.iter().step_by(64).take(4)).fold(0, |sum, byte| sum ^ byte),
+    );
+}
+
+#[inline]
+pub(super) fn hash(key: &KeyName) -> u64 {
+    xxh3_64(key.as_str().as_bytes())
+}
+
+/// What brings a key the newest of the records that Ingest has counted as unchanged.
+pub(super) fn repeat(record: Record) -> Event {
+    Event::Record(Input { record, kind: Kind::Record, delivery: Delivery::Stream }.into(), Admission::of_repeat())
+}
+
+impl Session {
+    /// A record's results count from its admission, since nothing can hold them back later.
+    #[inline]
+    pub fn has_budget(&self) -> bool {
+        let (limits, records, memory) = (&self.services.settings.limits, self.in_flight.records(), &self.shared.memory);
+        let bytes = self.in_flight.bytes() + records * self.ruleset.reply_bytes();
+        records < limits.max_records && bytes < memory.limit && memory.commits.get() <= memory.limit / 2
+    }
+
+    fn has_room_for(&self, key: &KeyName) -> bool {
+        let keys = self.routes.keys();
+        let is_crowded = || keys > 0 && self.shared.memory.wants_eviction();
+        // The budget bounds keyless records, unless so many are pending that they crowd the keys out.
+        let max_keys =
+            self.services.settings.limits.max_keys + if key.is_keyless() { self.in_flight.records() } else { 0 };
+        (keys < max_keys && !is_crowded()) || self.routes.is_live(key)
+    }
+
+    /// Admits what the budget allows of the batch in hand.
+    pub fn admit(&mut self) {
+        let Some(mut batch) = self.batch.take_if(|batch| !batch.is_looking_up) else { return };
+        let ruleset = self.ruleset.clone();
+        if let Some((key, input)) = self.stalled.take() {
+            self.route(key, input);
+        }
+        let was_stalled = self.stalled.is_some();
+        while self.stalled.is_none() && self.has_budget() {
+            if batch.messages.len() % WARMED == 0 {
+                warm(batch.messages.as_slice());
+            }
+            let Some(mut message) = batch.messages.next() else { break };
+            let Some(delivery) = self.receive(&mut message) else { continue };
+            match ruleset.rules.admit(message, delivery) {
+                (key, input) if input.kind == Kind::Tombstone && ruleset.rules.looks_up(&input.record.message) => {
+                    self.route_tombstone(key, input);
+                }
+                (key, input) => {
+                    self.route(key.unwrap_or_else(|| KeyName::keyless(&input.record.message.origin)), input)
+                }
+            }
+        }
+        // Only a checkpoint makes room, and a new key should not wait for the next heartbeat.
+        self.has_news |= !was_stalled && self.stalled.is_some();
+        self.put_back(batch);
+        if self.repeats.kept_bytes() > self.shared.memory.limit / 4 {
+            self.save_repeats();
+        }
+        self.routes.send();
+        let repeats = std::mem::take(&mut self.uncounted);
+        self.services.metrics.records[Outcome::Unchanged as usize].inc_by(repeats);
+        self.ruleset.count_avoided(repeats, u64::MAX, 0);
+        self.has_news |= repeats > 0;
+    }
+
+    pub fn skip(&mut self) {
+        let Some(mut batch) = self.batch.take_if(|batch| !batch.is_looking_up) else { return };
+        let mut count = 0;
+        for mut message in
+            self.stalled.take().map(|(_, input)| input.record.message).into_iter().chain(&mut batch.messages)
+        {
+            if self.receive(&mut message).is_some() {
+                self.in_flight.skip(message.partition, message.offset);
+                count += u64::from(message.is_original());
+            }
+        }
+        self.services.metrics.records[Outcome::Skipped as usize].inc_by(count);
+        self.put_back(batch);
+    }
+
+    /// Keeps what is left of `batch`, or notes how far it has reached.
+    fn put_back(&mut self, batch: OpenBatch) {
+        if self.stalled.is_some() || batch.messages.len() > 0 {
+            self.batch = Some(batch);
+        } else {
+            for (partition, next) in batch.reached {
+                self.in_flight.reach(partition, next);
+            }
+            self.has_news = true;
+        }
+    }
+
+    /// Stamps a message with its log. `None` if an earlier owner has finished it.
+    #[inline]
+    fn receive(&mut self, message: &mut Message) -> Option<Delivery> {
+        let (position, matters_below) = self.inherited.get(&message.partition)?;
+        if message.origin.log == Origin::HERE {
+            message.origin.log = position.log();
+        }
+        if message.offset >= *matters_below {
+            Some(Delivery::Stream)
+        } else if position.finished.contains(&message.offset) {
+            self.in_flight.reach(message.partition, message.offset + 1);
+            None
+        } else {
+            Some(if message.offset < position.replay_end { Delivery::Replay } else { Delivery::Stream })
+        }
+    }
+
+    /// `None` unless the record could be taken for a repeat without its key's state.
+    #[inline]
+    fn signature(&self, key: &KeyName, input: &Input) -> Option<Signature> {
+        let Origin { log, partition, offset, .. } = input.record.message.origin;
+        if log == Origin::UNORDERED || key.is_keyless() {
+            return None;
+        }
+        let rules = &self.ruleset.rules;
+        let is_indexed = rules.indexed_message_key(key, &input.record.message).is_some();
+        let place = [log, partition as u64, input.record.message.partition as u64, is_indexed.into()];
+        let seed =
+            place.into_iter().fold(rules.repeat_fingerprint(key, input)?, |sum, part| sum.rotate_left(17) ^ part);
+        Some(Signature { key: hash(key), fingerprint: xxh3_64_with_seed(key.as_str().as_bytes(), seed), offset })
+    }
+
+    /// Ingest drops a record that cannot change anything, without waking its key's actor.
+    #[inline]
+    fn route(&mut self, key: KeyName, mut input: Input) {
+        let (message, sequence) = (&input.record.message, self.in_flight.next_sequence());
+        let place = (message.partition, message.offset);
+        if let Some(message_key) = self.ruleset.rules.indexed_message_key(&key, message).filter(|_| !key.is_keyless()) {
+            self.tombstones.note(message_key, &key, message.partition, sequence);
+        }
+        let signature = self.signature(&key, &input);
+        let take = || (input.record.size_bytes(), (key.clone(), std::mem::take(&mut input.record)));
+        if signature.is_some_and(|signature| self.repeats.keep(signature, take)) {
+            self.in_flight.pass(Some(place));
+            self.uncounted += 1;
+        } else if self.has_room_for(&key) {
+            let id = self.in_flight.admit(Some(place), input.record.size_bytes());
+            self.deliver(
+                key,
+                id,
+                Work::Record,
+                signature,
+                KeyCommand::Event(Event::Record(input.into(), Admission::of(id)), None),
+            );
+        } else {
+            self.stalled = Some((key, input));
+        }
+    }
+
+    /// Sends a tombstone to the key that it names, and to those that may have had its message key. After a shuffle each
+    /// partition has a copy, which goes to that partition's keys.
+    fn route_tombstone(&mut self, named: Option<KeyName>, input: Input) {
+        let (message, first) = (&input.record.message, self.in_flight.next_sequence());
+        let (place, counts) = (Some((message.partition, message.offset)), message.is_original());
+        let copies = message.extra.as_ref().and_then(|extra| extra.copy).map(|copy| copy.partitions);
+        let candidates = self.tombstones.candidates(message.key.as_deref().unwrap_or_default());
+        let is_here =
+            |partition: Partition| copies.is_none_or(|partitions| partition % partitions.max(1) == message.partition);
+        let (here, elsewhere): (Vec<_>, Vec<_>) =
+            candidates.into_iter().partition(|(_, partition)| is_here(*partition));
+        let mut keys: Vec<KeyName> = here.into_iter().map(|(key, _)| key).collect();
+        keys.extend(named.filter(|named| counts && !keys.contains(named)));
+
+        let known = (!elsewhere.is_empty()).then_some(Outcome::Cleared);
+        if keys.is_empty() {
+            self.in_flight.pass(place);
+            self.services.metrics.records[known.unwrap_or(Outcome::Filtered) as usize].inc_by(counts.into());
+            return;
+        }
+        self.tombstones.open(first, keys.len(), known);
+        let arrival = Arrival::from(input);
+        for key in keys {
+            let id = self.in_flight.admit(place, arrival.record.size_bytes());
+            let event = Event::Record(arrival.clone(), Admission::of(id));
+            self.deliver(key, id, Work::Tombstone(first, counts), None, KeyCommand::Event(event, None));
+        }
+    }
+
+    /// Repairs are few, and pass every limit: they may be what frees it.
+    pub fn route_repair(
+        &mut self,
+        key: KeyName,
+        entry: Arc<str>,
+        bytes: usize,
+        event: impl FnOnce(Admission) -> Event,
+    ) {
+        let id = self.in_flight.admit(None, bytes);
+        self.repairs.push(entry.clone());
+        let event = event(Admission { repair: Some(entry.clone()), ..Admission::of(id) });
+        self.deliver(key, id, Work::Repair(entry), None, KeyCommand::Event(event, None));
+    }
+
+    /// A key that finds no room is left to the Scheduler's next round.
+    pub fn wake(&mut self, key: KeyName, partition: Partition, wait: Wait) {
+        if !self.has_room_for(&key) {
+            (self.wants_room, self.has_news) = (true, true);
+            return;
+        }
+        let id = self.in_flight.admit(None, 0);
+        self.services.waking.add(1);
+        self.deliver(key, id, Work::Wake, None, KeyCommand::Event(Event::Due(partition, wait), Some(id)));
+    }
+
+    pub fn roll_back(&mut self, key: KeyName) {
+        let id = self.in_flight.admit(None, 0);
+        self.deliver(key, id, Work::Rollback, None, KeyCommand::Rollback(id));
+    }
+
+    /// Sends a key what was just admitted as `id`, behind the newest repeat that was kept from it.
+    #[inline]
+    fn deliver(&mut self, key: KeyName, id: RecordId, work: Work, signature: Option<Signature>, command: KeyCommand) {
+        if !self.routes.is_live(&key) {
+            // With no call to wait for, one shard keeps keyless records in their order.
+            self.routes.start(&key, !key.is_keyless() || !self.ruleset.calls.is_empty());
+        }
+        if let Some((_, record)) = self.repeats.unsettle(hash(&key)).filter(|(kept, _)| *kept == key) {
+            self.routes.tell(&key, None, KeyCommand::Event(repeat(record), None));
+        }
+        self.routes.deliver(&key, self.in_flight.next_sequence() - 1, signature, command);
+        if self.holders.len() <= id.0 {
+            self.holders.resize(id.0 + 1, ("".into(), Work::Record));
+        }
+        self.holders[id.0] = (key, work);
+    }
+
+    /// Takes back places in the budget, and counts outcomes.
+    pub fn finish(&mut self, activity: &[(KeyName, bool)], receipts: &[Receipt]) {
+        for (key, is_busy) in activity {
+            self.routes.set_busy(key, *is_busy, self.in_flight.pass(None));
+        }
+        let mut counts = [0; Outcome::NAMES.len()];
+        for receipt in receipts {
+            if let Some(outcome) = receipt.id.map_or(receipt.outcome, |id| self.release(id, receipt)) {
+                counts[outcome as usize] += 1;
+            }
+        }
+        for (counter, count) in self.services.metrics.records.iter().zip(counts).filter(|(_, count)| *count > 0) {
+            counter.inc_by(count);
+        }
+        self.has_news |= !receipts.is_empty() || !activity.is_empty();
+    }
+
+    /// Returns the outcome to count.
+    #[inline]
+    fn release(&mut self, id: RecordId, receipt: &Receipt) -> Option<Outcome> {
+        let (entry, (key, work)) = (self.in_flight.finish(id), &self.holders[id.0]);
+        if let Some(signature) = self.routes.release(key, entry.sequence, receipt.settled != Settled::No) {
+            self.repeats.settle(signature, receipt.settled == Settled::ForGood);
+        }
+        if receipt.outcome.is_some() && key.is_keyless() {
+            self.routes.evict_if_idle(key);
+        }
+        match work {
+            Work::Record | Work::Rollback => {}
+            Work::Tombstone(first, counts) => {
+                return self.tombstones.close(*first, receipt.outcome).filter(|_| *counts);
+            }
+            Work::Repair(entry) => self.repairs.retain(|other| !Arc::ptr_eq(other, entry)),
+            Work::Wake => self.services.waking.subtract(1),
+        }
+        receipt.outcome
+    }
+}
