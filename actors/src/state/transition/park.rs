@@ -6,7 +6,7 @@ use crate::state::Wait;
 use crate::state::derive::Derived;
 use crate::state::effects::{Outcome, Parking, Settled};
 use crate::state::index::{Cause, Lane};
-use crate::state::job::{Action, Job, Status};
+use crate::state::job::{Action, Status};
 use crate::state::output::{Diff, OutputGroup};
 use crate::state::write::Write;
 
@@ -103,7 +103,8 @@ impl Transition<'_> {
             self.park();
             self.withdraw();
         }
-        if self.state.wait.is_some() && !self.is_left_to_scheduler() {
+        let is_idle = self.state.queue.front().is_some_and(|front| front.calls.running == 0);
+        if (self.state.wait.is_some() || is_idle) && !self.is_left_to_scheduler() {
             self.advance();
         }
     }
@@ -125,10 +126,13 @@ impl Transition<'_> {
         (self.state.is_admitted, self.state.ahead) = (false, None);
     }
 
-    /// Whether the first job is parked and has nothing under way, so that the key may leave memory.
+    /// Whether all jobs are parked and nothing is under way, so that the key may leave memory. The Scheduler passes over
+    /// a key that holds a place in the budget, as one does at `max_pending`, so that one keeps its own time.
     fn is_left_to_scheduler(&self) -> bool {
-        let rests = |front: &Job| self.state.queue.is_parked(front) && front.calls.running == 0;
-        self.state.queue.front().is_some_and(rests) && self.context.conditions.parking() != Parking::Never
+        let queue = &self.state.queue;
+        queue.front().is_some_and(|front| front.calls.running == 0)
+            && !queue.has_unparked()
+            && self.context.conditions.parking() != Parking::Never
     }
 
     #[inline]
@@ -148,7 +152,7 @@ impl Transition<'_> {
         });
         self.effects.timer_ms =
             [parking, waiting, self.state.withdraw_at_ms.filter(|_| may_park)].into_iter().flatten().min();
-        self.effects.is_busy = !is_resting || queue.has_unparked();
+        self.effects.is_busy = !is_resting;
     }
 
     /// Adds the writes that bring the immediate outputs up to the newest record that a crash cannot take back.
