@@ -265,11 +265,13 @@ impl<'a> Derivation<'a> {
     }
 
     /// A one-at-a-time run makes a call from the record that changed its input, which may be one that the job replaced.
+    /// Under a new definition of the call, that is the job's own record.
     fn basis<'s>(&self, call: &Call, scope: &Scope<'s>) -> Scope<'s>
     where
         'a: 's,
     {
-        match self.job.calls.trigger(&call.name).and_then(|trigger| trigger.basis.as_ref()) {
+        let trigger = self.job.calls.trigger(&call.name).filter(|trigger| trigger.input == call.record_input(scope));
+        match trigger.and_then(|trigger| trigger.basis.as_ref()) {
             Some((record, previous)) => Scope { record: Some(record), previous: previous.as_deref(), ..*scope },
             None => *scope,
         }

@@ -259,9 +259,11 @@ impl Transition<'_> {
     /// For each call, the latest change of its input up to `new`.
     fn triggers(&self, old: &Job, new: &Job) -> Vec<Trigger> {
         let latest = |job: &Job, call: &crate::rules::call::Call| {
-            job.calls.trigger(&call.name).cloned().unwrap_or_else(|| Trigger {
+            let input = call.record_input(&self.scope(&job.record, job.previous.as_deref()));
+            // One with another input dates from other rules.
+            job.calls.trigger(&call.name).filter(|known| known.input == input).cloned().unwrap_or_else(|| Trigger {
                 call: call.name.as_str().into(),
-                input: call.record_input(&self.scope(&job.record, job.previous.as_deref())),
+                input,
                 changed_ms: job.accepted_ms,
                 basis: call.has_watch().then(|| (job.record.clone(), job.previous.clone())),
             })
