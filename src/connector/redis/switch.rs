@@ -87,14 +87,20 @@ impl RedisStore {
                     sleep(LOOK_EVERY).await;
                 }
             };
-            tokio::select! {
-                () = blockers.persist("upgrade", &mut upgrade) => {}
+            let upgraded = tokio::select! {
+                upgraded = upgrade() => upgraded,
                 () = keep_lease => continue,
+            };
+            blockers.update("upgrade", upgraded.as_ref().err().map(ToString::to_string));
+            if upgraded.is_err() {
+                sleep(LOOK_EVERY).await;
+                continue;
             }
             blockers.persist("redis", || self.finish_upgrade()).await;
             hold(Duration::ZERO).await;
             tracing::info!("the stored data is upgraded to format 2");
         }
+        blockers.clear("upgrade");
         blockers.clear(STANDING_BY);
     }
 

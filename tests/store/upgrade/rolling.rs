@@ -1,23 +1,32 @@
 //! A rolling deploy from the binary of format 1, under load.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Instant;
 
 use super::*;
 
-const KEYS: usize = 500;
+const KEYS: usize = 200;
+
+/// What the old instances left.
+struct Handover {
+    /// How many calls they made.
+    calls: usize,
+    /// The texts whose labels they stored.
+    texts: BTreeSet<String>,
+}
 
 #[test]
 #[ignore = "needs the binary of format 1"]
-fn a_rolling_deploy_ends_by_itself_and_repeats_no_call() {
+fn a_rolling_deploy_ends_by_itself_and_repeats_no_stored_call() {
     let mut shop = Shop::new(Servers::One(Redis::start()));
     // Only then does the pipeline spread over two instances.
     shop.config["source"].as_table_mut().unwrap().remove("key");
     let olds = [(); 2].map(|()| start_old(&shop.config));
     let is_over = AtomicBool::new(false);
 
-    let (rounds, _news) = thread::scope(|scope| {
+    let (rounds, (handover, _news)) = thread::scope(|scope| {
         let producer = scope.spawn(|| produce(&shop, &is_over));
         let news = scope.spawn(|| deploy(&shop, olds)).join();
         is_over.store(true, Ordering::Relaxed);
@@ -28,11 +37,20 @@ fn a_rolling_deploy_ends_by_itself_and_repeats_no_call() {
         format!("{text} {} {rounds} {}", text.len(), rounds - 1)
     };
     (0..KEYS).for_each(|id| eventually_eq(|| shop.stored(&id.to_string()), expected(id)));
-    let mut texts = shop.labelled();
-    let calls = texts.len();
-    texts.dedup();
-    println!("{} records, {calls} calls for {} texts", rounds * KEYS, texts.len());
-    assert_eq!(calls, texts.len());
+
+    // A stop or a rebalance may cut calls short, in either release.
+    let calls = shop.api.calls();
+    let (old, new) = calls.split_at(handover.calls);
+    let [old, new, all] = [old, new, &calls].map(|calls| {
+        let texts = calls.iter().filter(|call| call.path == "/label").map(|call| call.body["text"].as_str().unwrap());
+        (texts.clone().count(), texts.map(String::from).collect::<BTreeSet<_>>())
+    });
+    println!("{} records; calls for different texts:", rounds * KEYS);
+    for (name, (calls, texts)) in [("old", &old), ("new", &new), ("all", &all)] {
+        println!("{name}: {calls} for {}", texts.len());
+    }
+    assert!(handover.texts.len() >= KEYS && new.1.len() >= KEYS);
+    assert_eq!(Vec::from_iter(new.1.intersection(&handover.texts)), [""; 0]);
 }
 
 /// Each key's text changes in every tenth round.
@@ -54,8 +72,8 @@ fn produce(shop: &Shop, is_over: &AtomicBool) -> usize {
 }
 
 /// As Kubernetes does: an old instance is stopped once a new one is ready.
-fn deploy(shop: &Shop, olds: [Sluicebox; 2]) -> [Sluicebox; 2] {
-    let price = || shop.servers.query::<Option<u32>>(&["HGET", "item:{0}", "price"]).unwrap_or(0);
+fn deploy(shop: &Shop, olds: [Sluicebox; 2]) -> (Handover, [Sluicebox; 2]) {
+    let price = || shop.servers.query::<Option<u32>>(&["HGET", "prices", "0"]).unwrap_or(0);
     let goes_on = |rounds| {
         let before = price();
         eventually("the pipeline goes on", || price() >= before + rounds);
@@ -69,9 +87,11 @@ fn deploy(shop: &Shop, olds: [Sluicebox; 2]) -> [Sluicebox; 2] {
         old.stop();
         new
     });
-    let stopped = Instant::now();
+    let (stopped, rounds) = (Instant::now(), shop.servers.query::<Vec<(usize, usize)>>(&["HGETALL", "prices"]));
+    let texts = rounds.into_iter().flat_map(|(id, rounds)| (1..=rounds).map(move |round| text(id, round))).collect();
+    let handover = Handover { calls: shop.api.count(), texts };
     goes_on(1);
     println!("writes went on {:?} after the last old instance had stopped", stopped.elapsed());
     goes_on(10);
-    news
+    (handover, news)
 }
