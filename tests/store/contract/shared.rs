@@ -58,12 +58,12 @@ async fn a_rejected_commit_keeps_its_members_until_the_next(it: Subject) {
 
 async fn entries_are_pruned_when_they_are_over(it: Subject) {
     let ending = |id: &str, until_ms| IndexEntry { until_ms, ..entry(id, &[&format!("g|0|{id}")], 1) };
-    let later = Some(4_000_000_000_000);
-    let entries = [("a", Some(1)), ("b", Some(2)), ("c", Some(3)), ("d", later), ("e", None)];
+    let later = 4_000_000_000_000;
+    let entries = [("a", Some(1)), ("b", Some(2)), ("c", Some(3)), ("d", Some(later)), ("e", None)];
     it.apply(vec![indexing("k", 0, entries.map(|(id, until_ms)| ending(id, until_ms)).into())]).await;
     it.apply(vec![indexing("k", 1, vec![ending("c", None)])]).await;
     for pruned in [1, 1, 0] {
-        assert_eq!(it.store.prune(later.unwrap(), 1).await.unwrap(), pruned);
+        assert_eq!(it.store.prune(later, 1).await.unwrap(), pruned);
     }
     assert_eq!(it.members().await, ["g|0|c", "g|0|d", "g|0|e"]);
     assert_eq!(it.store.summary().await.unwrap().pending_bytes, 3);
