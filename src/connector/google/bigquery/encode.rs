@@ -34,6 +34,12 @@ pub struct Column {
     nested: Schema,
 }
 
+impl Column {
+    fn is_repeated(&self) -> bool {
+        self.mode.as_deref() == Some("REPEATED")
+    }
+}
+
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(rename_all = "UPPERCASE")]
 enum Kind {
@@ -65,8 +71,10 @@ impl Encoder {
         }
         // Of two members with one name the last counts, as in the rules.
         let members: BTreeMap<_, _> = members(json).map(|(name, value)| (unquote(name), value)).collect();
-        // A repeated column refuses null, and takes absence.
-        self.join(b"{}", members.iter().filter(|(_, value)| **value != "null"), |this, (name, value)| {
+        // A column that is left out gets its default, so null must be sent. Repeated and unknown columns refuse it.
+        let takes_null = |name: &str| schema.column(name).is_some_and(|column| !column.is_repeated());
+        let sent = members.iter().filter(|(name, value)| **value != "null" || takes_null(name));
+        self.join(b"{}", sent, |this, (name, value)| {
             this.quote(name);
             this.text.push(b':');
             match schema.column(name) {
@@ -81,12 +89,12 @@ impl Encoder {
     }
 
     fn column(&mut self, column: &Column, json: &str) {
-        match column.mode.as_deref() {
-            Some("REPEATED") if json.starts_with('[') => {
-                self.join(b"[]", children(json), |this, item| this.value(column, item))
-            }
-            Some("REPEATED") => self.raw(json),
-            _ => self.value(column, json),
+        if column.is_repeated() && json.starts_with('[') {
+            self.join(b"[]", children(json), |this, item| this.value(column, item));
+        } else if column.is_repeated() || json == "null" {
+            self.raw(json);
+        } else {
+            self.value(column, json);
         }
     }
 
@@ -160,6 +168,15 @@ mod tests {
         ] {
             assert_eq!(encode(&format!(r#""type":"{kind}""#), value), (expected.into(), false), "{kind} {value}");
         }
+    }
+
+    #[test]
+    fn null_is_sent_so_that_no_default_takes_its_place() {
+        for kind in ["STRING", "INT64", "JSON", "TIMESTAMP", "RECORD"] {
+            assert_eq!(encode(&format!(r#""type":"{kind}""#), "null"), ("null".into(), false), "{kind}");
+        }
+        let column = r#""type":"RECORD","fields":[{"name":"n","type":"INT64","mode":"REQUIRED"}]"#;
+        assert_eq!(encode(column, r#"{"n":null,"unknown":null}"#), (r#"{"n":null}"#.into(), false));
     }
 
     #[test]
