@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use rdkafka::Message;
-use rdkafka::message::Headers;
+use rdkafka::message::{Header, Headers, OwnedHeaders};
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 
@@ -234,4 +234,22 @@ fn the_sink_keeps_key_order_and_refuses_only_what_is_too_large() {
     let letters = sluicebox.dead_letters();
     assert_eq!((letters.len(), &letters[0]["key"]), (1, &json!("blue")));
     assert!(letters[0]["cause"].to_string().contains("too large"), "{letters:?}");
+}
+
+#[test]
+fn a_binary_header_keeps_every_byte_through_a_shuffle_and_into_a_sink() {
+    for scale in ["single", "repartition"] {
+        let mut colors = Colors::enabled(1);
+        let output = Topic::create("output", 1);
+        colors.set("source.scale", scale);
+        colors.set("sinks", vec![toml::toml! { type = "kafka" topic = (output.name.clone()) }]);
+        colors.set("rules", toml::toml! { output = "message.headers" });
+        let headers = OwnedHeaders::new()
+            .insert(Header { key: "trace", value: Some(&b"\xff\x00\x81"[..]) })
+            .insert(Header { key: "text", value: Some("é\0") });
+        colors.topic.send_all([colors.topic.record().headers(headers).payload(&record("red", 3))]);
+        let _sluicebox = colors.start();
+        let row: Value = serde_json::from_slice(output.read(1)[0].payload().unwrap()).unwrap();
+        assert_eq!(row, json!({"trace": "0xff0081", "text": "é\0"}), "{scale}");
+    }
 }

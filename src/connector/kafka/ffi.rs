@@ -1,7 +1,6 @@
 //! The calls into librdkafka and its libraries that have no safe form. No other module has an `unsafe` block.
 #![allow(unsafe_code)]
 
-use std::borrow::Cow;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Once;
@@ -204,7 +203,7 @@ impl Fetched<'_> {
     }
 
     /// A null value is given as an empty one.
-    pub fn headers(&self) -> impl Iterator<Item = (Cow<'_, str>, &[u8])> {
+    pub fn headers(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         let mut headers = ptr::null_mut();
         // SAFETY: the message is valid. Without headers the pointer stays null.
         unsafe { sys::rd_kafka_message_headers(self.0.as_ptr(), &mut headers) };
@@ -215,7 +214,7 @@ impl Fetched<'_> {
                 let found = !headers.is_null()
                     && sys::rd_kafka_header_get_all(headers, index, &mut name, &mut value, &mut length)
                         == sys::rd_kafka_resp_err_t::RD_KAFKA_RESP_ERR_NO_ERROR;
-                found.then(|| (CStr::from_ptr(name).to_string_lossy(), items(value.cast(), length).unwrap_or_default()))
+                found.then(|| (CStr::from_ptr(name).to_bytes(), items(value.cast(), length).unwrap_or_default()))
             }
         })
     }

@@ -31,9 +31,17 @@ pub type HeaderRule = fn(&mut Message, String, &[u8]);
 pub fn header_as_text(message: &mut Message, name: String, value: &[u8]) {
     let text = match name.as_str() {
         "__key_schema_id" | "__value_schema_id" => BASE64_STANDARD.encode(value),
-        _ => String::from_utf8_lossy(value).into(),
+        _ => text_or_hex(value),
     };
     message.extra_mut().headers.push((name, text));
+}
+
+/// Bytes that are not UTF-8 become `0x` and their hex digits, as a binary key does.
+pub fn text_or_hex(bytes: &[u8]) -> String {
+    match str::from_utf8(bytes) {
+        Ok(text) => text.into(),
+        Err(_) => bytes.iter().fold(String::from("0x"), |hex, byte| hex + &format!("{byte:02x}")),
+    }
 }
 
 /// The channel closes when the offsets no longer fit the topic with this id, or on a fault.
@@ -155,7 +163,7 @@ impl Reader {
         let payload = fetched.payload().map(<[u8]>::to_vec);
         let mut message = Message::new(fetched.partition(), fetched.offset(), timestamp_us, fetched.key(), payload);
         for (name, value) in fetched.headers() {
-            (self.headers)(&mut message, name.into(), value);
+            (self.headers)(&mut message, text_or_hex(name), value);
         }
         message
     }

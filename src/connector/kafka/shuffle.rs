@@ -227,7 +227,7 @@ pub fn header_of_copy(message: &mut Message, name: String, value: &[u8]) {
         let (offset, timestamp_us) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
         Some((Origin { log, partition, offset, timestamp_us }, words.next()?.parse().ok()?))
     }
-    let text = String::from_utf8_lossy(value);
+    let text = reader::text_or_hex(value);
     match (name == ORIGIN_HEADER).then(|| parse(&text)).flatten() {
         Some((origin, whole)) => {
             message.origin = origin;
@@ -235,7 +235,7 @@ pub fn header_of_copy(message: &mut Message, name: String, value: &[u8]) {
                 message.extra_mut().fault = Some(format!("too large to shuffle: over {} MiB", MAX_RECORD_BYTES >> 20));
             }
         }
-        None => message.extra_mut().headers.push((name, text.into())),
+        None => message.extra_mut().headers.push((name, text)),
     }
 }
 
