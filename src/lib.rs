@@ -5,4 +5,5 @@ pub mod command;
 pub mod config;
 pub mod connector;
 pub mod rehearsal;
+pub mod stderr;
 pub mod watch;

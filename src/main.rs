@@ -13,5 +13,5 @@ fn main() {
     command::prepare_process();
     let cli = Cli::parse();
     // Exits from inside the runtime, since taking down a client whose server is gone can wait for ever.
-    actix::System::new().block_on(async { std::process::exit(cli.execute().await) })
+    actix::System::new().block_on(async { sluicebox::stderr::exit(cli.execute().await) })
 }

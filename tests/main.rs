@@ -9,6 +9,7 @@ mod kafka;
 mod kafka_broker;
 mod scaling;
 mod server;
+mod stderr;
 mod stdout;
 mod store;
 mod support;

@@ -9,7 +9,6 @@ mod run;
 mod table;
 mod test;
 
-use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -19,6 +18,7 @@ use tracing::level_filters::LevelFilter;
 pub use self::process::prepare_process;
 use self::process::{LogFormat, say, start_logging};
 use crate::config::{ConfigError, Sections};
+use crate::stderr;
 
 const FAILURE: i32 = 1;
 /// Clap uses the same for a bad command.
@@ -63,7 +63,7 @@ impl Cli {
         let Err(error) = self.command.execute().await else { return 0 };
         match self.log_format {
             LogFormat::Json => tracing::error!("{error:#}"),
-            LogFormat::Text => drop(writeln!(io::stderr(), "error: {error:#}")),
+            LogFormat::Text => stderr::print(format_args!("error: {error:#}")),
         }
         if error.is::<ConfigError>() { BAD_CONFIGURATION } else { FAILURE }
     }

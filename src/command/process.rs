@@ -1,5 +1,6 @@
 //! What belongs to the process as a whole: panics, logs, signals and standard output.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::io::{self, IsTerminal, Write};
 
 use clap::ValueEnum;
@@ -8,16 +9,21 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use crate::stderr;
+
 /// What Rust itself exits with after a panic in `main`.
 const PANIC_STATUS: i32 = 101;
 
 /// Comes before anything else.
 pub fn prepare_process() {
     // A panic would otherwise end one actor, and leave a process that looks healthy and does nothing.
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        std::process::exit(PANIC_STATUS);
+    std::panic::set_hook(Box::new(|panic| {
+        stderr::print(format_args!("thread '{}' {panic}", std::thread::current().name().unwrap_or("unnamed")));
+        let backtrace = Backtrace::capture();
+        if backtrace.status() == BacktraceStatus::Captured {
+            stderr::print(backtrace);
+        }
+        stderr::exit(PANIC_STATUS);
     }));
     // Fails only if one is installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
@@ -33,8 +39,8 @@ pub enum LogFormat {
 pub fn start_logging(format: LogFormat, level: LevelFilter) {
     let wanted = std::env::var("RUST_LOG").ok().filter(|text| !text.is_empty()).and_then(|text| text.parse().ok());
     let filter = wanted.unwrap_or(Targets::new().with_default(level).with_target("actix_server", LevelFilter::ERROR));
-    // Reporting that standard error is closed would itself write there, and panic.
-    let logs = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
+    // Its own errors would go to standard error directly, which can block.
+    let logs = tracing_subscriber::fmt::layer().with_writer(|| stderr::Log).log_internal_errors(false);
     let subscriber = tracing_subscriber::registry().with(filter);
     match format {
         LogFormat::Text => subscriber.with(logs.with_target(false).with_ansi(io::stderr().is_terminal())).init(),
@@ -63,6 +69,17 @@ impl Signals {
     pub async fn interrupted(&mut self) {
         self.interrupt.recv().await;
     }
+}
+
+/// SIGHUP would end the process without a word, though whoever sends it to a server wants a reload, not a stop.
+pub fn outlive_hangups() -> io::Result<()> {
+    let mut hangups = signal(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        while hangups.recv().await.is_some() {
+            tracing::warn!("SIGHUP is ignored: `sluicebox ctl` changes the rules, and other settings need a restart");
+        }
+    });
+    Ok(())
 }
 
 /// Prints a line. A reader that has seen enough, such as `head`, is no error.

@@ -1,7 +1,6 @@
 //! `sluicebox run`.
 
 use std::future::pending;
-use std::io::{self, Write};
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -15,13 +14,14 @@ use sluicebox_actors::port::{DataType, DeadLetter, Store};
 use sluicebox_actors::settings::Settings;
 use tokio::time::sleep;
 
-use super::process::Signals;
+use super::process::{Signals, outlive_hangups};
 use super::table::counts;
 use crate::admin::{self, Instance};
 use crate::config::Config;
 use crate::config::document::within;
 use crate::connector::redis::RedisStore;
 use crate::connector::wire;
+use crate::stderr;
 use crate::watch::stalled;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -30,6 +30,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn run(path: &Path) -> Result<()> {
     let mut signals = Signals::listen()?;
+    outlive_hangups()?;
     let config = Config::load(path)?;
     let is_file = config.sections.source.is_file();
     let instance = Arc::new(Instance { config, blockers: Blockers::default(), pipeline: OnceLock::new() });
@@ -42,11 +43,13 @@ pub async fn run(path: &Path) -> Result<()> {
         instance.pipeline.get_or_init(|| pipeline).ended().await.map_err(|cause| anyhow!(cause))
     };
     let patience = async { if is_file { stalled(PATIENCE, || instance.status()).await } else { pending().await } };
+    let mut is_asked_to_stop = false;
     let result = tokio::select! {
         result = work => result,
         cause = patience => Err(anyhow!("gave up after a minute without progress: {cause}")),
         () = signals.stop_requested() => {
             tracing::info!("stopping");
+            is_asked_to_stop = true;
             Ok(())
         }
     };
@@ -58,8 +61,15 @@ pub async fn run(path: &Path) -> Result<()> {
     }
     let records = pipeline.status().records;
     tracing::info!("records: {}", counts(records.clone()));
-    result?;
     let dead = records.get("dead").copied().unwrap_or(0);
+    if is_file && dead > 0 && !is_asked_to_stop {
+        // The dead records are part of the run's result, so their reader gets longer than a log's.
+        tokio::select! {
+            _ = tokio::task::spawn_blocking(|| stderr::flush(PATIENCE)) => {}
+            () = signals.stop_requested() => {}
+        }
+    }
+    result?;
     ensure!(!is_file || dead == 0, "dead records: {dead}");
     Ok(())
 }
@@ -105,7 +115,5 @@ async fn open_store(config: &Config, settings: &mut Settings, blockers: &Blocker
 
 fn print_dead(letter: &DeadLetter) {
     let record = letter.message.payload.as_deref().map(String::from_utf8_lossy);
-    let line = json!({"dead": letter.cause, "line": letter.message.offset, "key": letter.key, "record": record});
-    // With standard error closed, the exit status still tells.
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    stderr::print(json!({"dead": letter.cause, "line": letter.message.offset, "key": letter.key, "record": record}));
 }

@@ -29,7 +29,7 @@ impl StdoutSink {
                 let result = drain(&mut unwritten);
                 interrupted = result.is_err().then_some(lines);
                 if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::BrokenPipe) {
-                    std::process::exit(CLOSED_PIPE_STATUS);
+                    crate::stderr::exit(CLOSED_PIPE_STATUS);
                 }
                 let _ = done.send(result);
             }
