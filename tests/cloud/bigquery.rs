@@ -129,3 +129,11 @@ async fn the_probe_tells_a_definite_fault_from_a_passing_one() {
     let settings = BigQuerySettings { endpoint: Some(format!("http://127.0.0.1:{}", closed.port)), ..fake.settings() };
     assert!(matches!(BigQuerySink::new(&settings).probe().await, Err(ProbeError::Unreachable(_))));
 }
+
+#[actix::test]
+async fn null_is_sent_and_only_absence_is_left_to_a_default() {
+    let (fake, sink) = start();
+    assert_eq!(sink.append(&[row(0, r#"{"id":0,"data":null}"#), row(1, r#"{"id":1}"#)]).await.unwrap(), []);
+    let sent: Vec<_> = fake.state().written.iter().map(|row| row["json"].clone()).collect();
+    assert_eq!(sent, [json!({"id": "0", "data": null}), json!({"id": "1"})]);
+}

@@ -15,6 +15,7 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 pub const NOT_FOUND: u16 = 5;
+pub const RESOURCE_EXHAUSTED: u16 = 8;
 const PERMISSION_DENIED: u16 = 7;
 
 /// Stops when dropped.
@@ -30,6 +31,8 @@ pub struct State {
     pub ignores_flow_control: bool,
     /// The gRPC status of every call, and the end of every stream.
     pub failure: Option<u16>,
+    /// The same for streams alone.
+    pub stream_failure: Option<u16>,
     /// Nobody may look at the subscription itself, as with the subscriber role.
     pub may_not_consume: bool,
 }
@@ -222,6 +225,7 @@ async fn answer(
         }
         "StreamingPull" => {
             let window = PullRequest::decode(&bytes[5..]).unwrap().max_outstanding_messages as usize;
+            status = state.lock().stream_failure;
             while status.is_none() {
                 let received = state.lock().deliver(window);
                 if !received.is_empty() {
@@ -229,7 +233,8 @@ async fn answer(
                 }
                 let reset = std::future::poll_fn(|context| stream.poll_reset(context));
                 tokio::time::timeout(Duration::from_millis(5), reset).await.err()?;
-                status = state.lock().failure;
+                let state = state.lock();
+                status = state.failure.or(state.stream_failure);
             }
         }
         _ => {

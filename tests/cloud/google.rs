@@ -220,3 +220,18 @@ fn a_pubsub_source_under_kafka_control_holds_its_messages_while_paused() {
     eventually("it is applied once", || colors.stored("red") == "49 True" && sluicebox.count("changed") == 2);
     assert_eq!(colors.api.count(), 4);
 }
+
+/// The emulator gives no column its default, so this shows only that the nulls which are sent are taken.
+#[test]
+fn null_is_taken_in_any_column() {
+    let project = Project::create();
+    project.create_table("id INT64, data STRING, doc JSON, tags ARRAY<STRING>");
+    let config = format!(
+        "name = 'nulls'\n[source]\ntype = 'file'\npath = 'in.jsonl'\n\
+         [[sinks]]\ntype = 'bigquery'\ntable = '{}.sluicebox.rows'\nendpoint = '{}'",
+        project.id, project.bigquery
+    );
+    let input = "{\"id\":1,\"data\":null,\"doc\":null,\"tags\":null,\"unknown\":null}";
+    Launch::run(&config).file("in.jsonl", input).exits(0);
+    assert_eq!(project.query("SELECT id, data, doc IS NULL FROM sluicebox.`rows`"), ["1 NULL true"]);
+}

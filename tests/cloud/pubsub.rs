@@ -8,7 +8,7 @@ use sluicebox_actors::port::{Batch, ControlFeed, Message, Offsets, Origin, Posit
 use sluicebox_actors::settings::Limits;
 use tokio::sync::mpsc::Receiver;
 
-use super::fake_pubsub::{FakePubSub, NOT_FOUND, settings_at};
+use super::fake_pubsub::{FakePubSub, NOT_FOUND, RESOURCE_EXHAUSTED, settings_at};
 use super::*;
 use crate::support::proxy::Proxy;
 
@@ -129,6 +129,22 @@ async fn a_dead_endpoint_and_a_deleted_subscription_are_named_until_they_are_bac
     until("nothing blocks", async || blockers.list().is_empty()).await;
     commit(&source, Some(0..1));
     until("the old stream's message is acknowledged", async || fake.state().messages[0].is_acknowledged).await;
+}
+
+#[tokio::test]
+async fn streams_that_are_refused_for_quota_are_named_until_one_is_accepted() {
+    let (fake, blockers) = (FakePubSub::start(), Blockers::default());
+    let source = PubSubSource::new(&fake.settings(), &Limits::default(), blockers.clone());
+    let mut batches = source.read(Offsets::new());
+    for offset in 0..2 {
+        fake.state().stream_failure = Some(RESOURCE_EXHAUSTED);
+        until("the quota is named", async || blockers.list().iter().any(|it| it.cause.contains("out of quota"))).await;
+        fake.state().stream_failure = None;
+        until("nothing blocks", async || blockers.list().is_empty()).await;
+        fake.publish("", "{}");
+        assert_eq!(receive(&mut batches, 1).await[0].offset, offset);
+    }
+    assert_eq!(fake.those(|message| message.deliveries == 1), [0, 1]);
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Pub/Sub, by streaming pull on Google's client.
 
+mod attempts;
 mod feed;
 mod hang_up;
 mod pull;

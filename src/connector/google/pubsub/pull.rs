@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::attempts::Attempts;
 use super::hang_up::{Line, spawning_on};
 use super::subscription::{PubSubSettings, Subscription};
 use crate::connector::google::access::{ProbeError, is_emulator};
@@ -26,6 +27,8 @@ const REOPEN_AFTER: Duration = Duration::from_secs(1);
 /// A new stream that has not failed for this long is taken to work.
 const SETTLED_AFTER: Duration = Duration::from_secs(2);
 const CHECK_WHEN_QUIET_FOR: Duration = Duration::from_secs(10);
+/// So many attempts to open a stream between two checks, with no message, suggest that streams are refused.
+const SUSPECT_ATTEMPTS: u32 = 3;
 
 /// Dropping the handler gives the message back.
 pub type Delivery = (Message, Handler);
@@ -128,19 +131,25 @@ impl Puller {
                 self.blockers.clear(&self.settings.subject());
             }
         };
+        let attempts = Attempts::new();
         let watchdog = async {
-            sleep(SETTLED_AFTER).await;
-            unblock();
+            let mut quiet_for = SETTLED_AFTER;
             loop {
-                sleep(CHECK_WHEN_QUIET_FOR).await;
-                if let Err(error) = Box::pin(subscription.check()).await {
+                let checked = match attempts.reach(SUSPECT_ATTEMPTS, quiet_for).await {
+                    true => Box::pin(subscription.try_stream()).await,
+                    false if quiet_for == SETTLED_AFTER => Ok(()),
+                    false => Box::pin(subscription.check()).await,
+                };
+                if let Err(error) = checked {
                     return error;
                 }
+                unblock();
+                quiet_for = CHECK_WHEN_QUIET_FOR;
             }
         };
         let next = tokio::select! {
             biased;
-            next = spawning_on(self.runtime.as_ref(), stream.next()) => next,
+            next = attempts.during(spawning_on(self.runtime.as_ref(), stream.next())) => next,
             error = watchdog => return Err(error),
         };
         let next = next.transpose().map_err(|error| subscription.explain(&error))?;

@@ -1,8 +1,10 @@
 //! A subscription's settings, and whether it can be read.
 
 use std::error::Error as _;
+use std::pin::pin;
 use std::time::Duration;
 
+use futures_util::{StreamExt, stream};
 use google_cloud_auth::credentials::Credentials;
 use google_cloud_pubsub::Error;
 use google_cloud_pubsub::client::Subscriber;
@@ -10,18 +12,21 @@ use http::uri::PathAndQuery;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use sluicebox_actors::rules::spec::Invalid;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 use tonic_prost::ProstCodec;
 
+use super::attempts;
 use crate::connector::google::access::{
     CREDENTIALS_ADVICE, ProbeError, credentials, endpoint_or, headers, root_cause, validate_endpoint,
 };
 
 const CHECK_DEADLINE: Duration = Duration::from_secs(5);
+/// A stream that lasts this long was not refused.
+const TRIAL: Duration = Duration::from_secs(3);
 const CONSUME: &str = "pubsub.subscriptions.consume";
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
@@ -76,6 +81,17 @@ struct Answer {
     found: Vec<String>,
 }
 
+/// `StreamingPullRequest`.
+#[derive(prost::Message)]
+struct StreamRequest {
+    #[prost(string, tag = 1)]
+    subscription: String,
+    #[prost(int32, tag = 5)]
+    ack_deadline_seconds: i32,
+    #[prost(int64, tag = 7)]
+    max_outstanding_messages: i64,
+}
+
 /// A subscription that was there when it was opened.
 pub struct Subscription {
     pub name: String,
@@ -96,7 +112,8 @@ impl Subscription {
     }
 
     pub async fn subscriber(&self) -> Result<Subscriber, ProbeError> {
-        let builder = Subscriber::builder().with_endpoint(&self.endpoint).with_credentials(self.credentials.clone());
+        let credentials = attempts::counted(self.credentials.clone());
+        let builder = Subscriber::builder().with_endpoint(&self.endpoint).with_credentials(credentials);
         builder.build().await.map_err(|error| ProbeError::Definite(root_cause(&error)))
     }
 
@@ -109,10 +126,38 @@ impl Subscription {
                 return Err(self.classify(Code::PermissionDenied, ""));
             }
         }
-        answer.map(drop).map_err(|status| match status.source() {
+        answer.map(drop).map_err(|status| self.explain_status(&status))
+    }
+
+    /// Opens a stream for a moment, to learn why streams are refused. If this one is not, it may hold back one message
+    /// for ten seconds, so it is no routine check.
+    pub async fn try_stream(&self) -> Result<(), ProbeError> {
+        let first =
+            StreamRequest { subscription: self.name.clone(), ack_deadline_seconds: 10, max_outstanding_messages: 1 };
+        // Ending the requests ends the stream in good order.
+        let mut request = Request::new(stream::iter([first]).chain(stream::pending()).take_until(sleep(TRIAL)));
+        *request.metadata_mut() = MetadataMap::from_headers(headers(&self.credentials).await?);
+        let mut client = Grpc::new(self.channel.clone());
+        let call = async {
+            client.ready().await.map_err(|error| Status::from_error(error.into()))?;
+            let path = PathAndQuery::from_static("/google.pubsub.v1.Subscriber/StreamingPull");
+            let mut replies = client.streaming(request, path, ProstCodec::<_, ()>::default()).await?.into_inner();
+            while replies.message().await?.is_some() {}
+            Ok(())
+        };
+        let mut call = pin!(call);
+        if let Ok(ended) = timeout(TRIAL, &mut call).await {
+            return ended.map_err(|status| self.explain_status(&status));
+        }
+        let _ = timeout(TRIAL, call).await;
+        Ok(())
+    }
+
+    fn explain_status(&self, status: &Status) -> ProbeError {
+        match status.source() {
             Some(cause) => self.classify(Code::Unavailable, &root_cause(cause)),
             None => self.classify(status.code(), status.message()),
-        })
+        }
     }
 
     async fn ask(&self, path: &'static str, permission: Option<&str>) -> Result<Result<Answer, Status>, ProbeError> {
@@ -143,6 +188,9 @@ impl Subscription {
             Code::PermissionDenied => format!("no permission to read {name}; grant roles/pubsub.subscriber"),
             Code::Unauthenticated => format!("{message}; {CREDENTIALS_ADVICE}"),
             Code::InvalidArgument | Code::FailedPrecondition => message.into(),
+            Code::ResourceExhausted => {
+                return ProbeError::Unreachable(format!("out of quota: {message}; check the project's Pub/Sub quotas"));
+            }
             _ => return ProbeError::Unreachable(format!("{endpoint}: {message}; check `endpoint` and the network")),
         })
     }
