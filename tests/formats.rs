@@ -1,6 +1,8 @@
 //! Bytes from Confluent's own serializers, against a registry that replays what they registered.
 
+mod apicurio;
 mod fuzz;
+mod schemas;
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -47,12 +49,17 @@ struct Sample {
     headers: Vec<(String, Vec<u8>)>,
 }
 
-static SAMPLES: LazyLock<Samples> = LazyLock::new(|| {
-    let mut python = Command::new("tests/servers");
-    let output = python.args(["python", "tests/formats/serialize.py"]).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    serde_json::from_slice(&output.stdout).unwrap()
-});
+impl Samples {
+    /// Registers their schemas at `url`.
+    fn from(url: &str) -> Self {
+        let mut python = Command::new("tests/servers");
+        let output = python.args(["python", "tests/formats/serialize.py", url]).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        serde_json::from_slice(&output.stdout).unwrap()
+    }
+}
+
+static SAMPLES: LazyLock<Samples> = LazyLock::new(|| Samples::from("mock://registry"));
 
 fn registry(call: &Call) -> Answer {
     match SAMPLES.replies.get(&call.path) {
@@ -226,17 +233,16 @@ async fn the_probe_names_wrong_credentials_and_a_wrong_url() {
     assert!(probe("/elsewhere", "right").await.unwrap_err().contains("check `url`"));
 }
 
-fn publish(colors: &Colors, name: &str) {
-    let sample = &SAMPLES.messages[name];
+fn publish(colors: &Colors, sample: &Sample) {
     let add = |all: OwnedHeaders, (key, value): &(String, Vec<u8>)| all.insert(Header { key, value: Some(value) });
     let record = FutureRecord::to(&colors.topic.name).headers(sample.headers.iter().fold(OwnedHeaders::new(), add));
     colors.topic.send_all([FutureRecord { key: sample.key.as_deref(), ..record.payload(&sample.value[..]) }]);
 }
 
-fn pipeline(format: &str, registry: &Api, key: &str) -> Colors {
+fn pipeline(format: &str, registry: &str, key: &str) -> Colors {
     let mut colors = Colors::enabled(1);
     colors.set("source.format", format);
-    colors.set("source.schema_registry.url", &*registry.url);
+    colors.set("source.schema_registry.url", registry);
     colors.set("source.key", key);
     colors.set("rules", toml::toml! { writes = [{ key = "row:{{key}}", value = "record" }] });
     colors
@@ -245,8 +251,8 @@ fn pipeline(format: &str, registry: &Api, key: &str) -> Colors {
 #[test]
 fn a_registry_outage_is_named_and_kills_no_record() {
     let api = Api::start(|_| Answer::status(503));
-    let colors = pipeline("protobuf", &api, "record.address.city");
-    publish(&colors, "protobuf-header");
+    let colors = pipeline("protobuf", &api.url, "record.address.city");
+    publish(&colors, &SAMPLES.messages["protobuf-header"]);
     let sluicebox = colors.start();
     eventually("the registry is named", || sluicebox.status()["blocked"].to_string().contains("answers 503"));
     api.answer(registry);
@@ -258,7 +264,7 @@ fn a_registry_outage_is_named_and_kills_no_record() {
 fn a_debezium_row_is_created_updated_and_erased() {
     let api = Api::start(registry);
     for (key, scale) in [("message.key.id", "partitioned"), ("record.id", "single"), ("record.id", "repartition")] {
-        let mut colors = pipeline("avro", &api, key);
+        let mut colors = pipeline("avro", &api.url, key);
         colors.set("source.envelope", "debezium");
         colors.set("source.scale", scale);
         colors.set("rules.output", "{'op': message.op}");
@@ -268,7 +274,7 @@ fn a_debezium_row_is_created_updated_and_erased() {
             ("update", Some(r#"{"id":7,"price":2.50,"any":-0.1,"bio":"long"}"#)),
             ("delete", None),
         ] {
-            publish(&colors, event);
+            publish(&colors, &SAMPLES.messages[event]);
             eventually_eq(|| colors.redis.get("row:7"), row.map(String::from));
         }
         eventually_eq(|| sluicebox.printed(), [json!({"op": "c"}), json!({"op": "u"})]);

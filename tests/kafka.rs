@@ -7,10 +7,12 @@ use rdkafka::Message;
 use rdkafka::message::{Header, Headers, OwnedHeaders};
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
+use sluicebox::connector::kafka::{Connection, KafkaSink};
+use sluicebox_actors::port::{Origin, Row, Sink};
 
 use crate::support::colors::{Colors, record};
 use crate::support::topic::{Topic, brokers};
-use crate::support::{eventually, eventually_eq, unique};
+use crate::support::{eventually, eventually_eq, unique, wait_for};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -251,5 +253,45 @@ fn a_binary_header_keeps_every_byte_through_a_shuffle_and_into_a_sink() {
         let _sluicebox = colors.start();
         let row: Value = serde_json::from_slice(output.read(1)[0].payload().unwrap()).unwrap();
         assert_eq!(row, json!({"trace": "0xff0081", "text": "é\0"}), "{scale}");
+    }
+}
+
+#[test]
+fn an_open_transaction_is_named_until_it_ends() {
+    let mut colors = Colors::enabled(1);
+    let settings = [("transactional.id", &*unique("transaction")), ("transaction.timeout.ms", "600000")];
+    let open = colors.topic.produce_with(&settings).clone();
+    open.init_transactions(PATIENCE).unwrap();
+    open.begin_transaction().unwrap();
+    colors.send("red", 3);
+    colors.topic.produce_with(&[]);
+    colors.send("red", 7);
+    let sluicebox = colors.start();
+    let cause = "open transaction holds partition 0 at offset 0, with 2 offsets behind it";
+    eventually("it is named", || sluicebox.status()["blocked"].to_string().contains(cause));
+    open.abort_transaction(PATIENCE).unwrap();
+    eventually_eq(|| (colors.stored("red"), sluicebox.status()["blocked"].clone()), ("49 True".into(), json!([])));
+}
+
+#[test]
+fn the_sink_delivers_a_keys_rows_once_and_in_order_whatever_the_topic_refuses() {
+    for (setting, value) in [("max.message.bytes", "20000"), ("cleanup.policy", "compact")] {
+        let output = Topic::create_at(&brokers(), &unique("output"), 1, &[(setting, value)]);
+        // Many batches, of which the last would fit. Every 500th row is one that the topic cannot take.
+        let is_refused = |offset| offset % 500 == 250;
+        let row = |offset: i64| Row {
+            origin: Origin { offset, ..Origin::default() },
+            key: (!is_refused(offset)).then(|| "red".into()),
+            json: Some(json!([offset, "x".repeat(if is_refused(offset) { 30_000 } else { 400 })]).to_string()),
+        };
+        let rows: Vec<_> = (0..1500).map(row).collect();
+        let sink = KafkaSink::new(&Connection::at(&brokers()), &output.name);
+        let runtime = actix::System::new();
+        let refusals = wait_for("the rows are appended", || runtime.block_on(sink.append(&rows)).ok());
+        assert_eq!(refusals.iter().map(|refusal| refusal.index).collect::<Vec<_>>(), [250, 750, 1250]);
+        let offset = |payload: &[u8]| serde_json::from_slice::<Value>(payload).unwrap()[0].as_i64().unwrap();
+        let delivered: Vec<_> =
+            output.read(output.end() as usize).iter().map(|it| offset(it.payload().unwrap())).collect();
+        assert!(delivered.iter().copied().eq((0..1500).filter(|&it| !is_refused(it))), "{setting}: {delivered:?}");
     }
 }

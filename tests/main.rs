@@ -2,11 +2,13 @@
 
 #[cfg(feature = "google")]
 mod cloud;
+mod envelopes;
 mod exchange;
 #[cfg(feature = "registry")]
 mod formats;
 mod kafka;
 mod kafka_broker;
+mod kafka_epochs;
 mod scaling;
 mod server;
 mod stderr;

@@ -1,4 +1,4 @@
-//! JSON Lines from a file or from standard input.
+//! Lines of JSON or of text, from a file or from standard input.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,6 +15,7 @@ use sluicebox_actors::port::{
 };
 use tokio::sync::mpsc;
 
+use super::format::{Format, LONG_LINE, without_decoding_fault};
 use super::thread;
 
 const MAX_LINE_BYTES: usize = 16 << 20;
@@ -26,13 +27,19 @@ const BATCH_MESSAGES: usize = 1000;
 /// A message's offset is its line number, counted from 1.
 pub struct FileSource {
     path: PathBuf,
+    format: Format,
     assigned: AtomicBool,
 }
 
 impl FileSource {
     /// `-` is standard input.
     pub fn new(path: impl Into<PathBuf>) -> Self {
-        Self { path: path.into(), assigned: AtomicBool::new(false) }
+        Self { path: path.into(), format: Format::Json, assigned: AtomicBool::new(false) }
+    }
+
+    /// Lines of text keep the space around them, and may look like anything.
+    pub fn in_format(self, format: Format) -> Self {
+        Self { format, ..self }
     }
 
     /// Tells whether the input is there, without taking anything from a pipe.
@@ -69,13 +76,17 @@ impl Source for FileSource {
 
     fn read(&self, _: Offsets) -> mpsc::Receiver<Batch> {
         let (batches, receiver) = mpsc::channel(2);
-        let path = self.path.clone();
+        let (path, format) = (self.path.clone(), self.format);
         thread::spawn("file", move || {
-            let outcome = open(&path).and_then(|input| send_lines(input, &batches));
+            let outcome = open(&path).and_then(|input| send_lines(input, format, &batches));
             let end = Some(outcome.map_err(|error| unreadable(&path, &error)));
             let _ = batches.blocking_send(Batch { end, ..Batch::default() });
         });
         receiver
+    }
+
+    async fn decode_again(&self, message: Message) -> Message {
+        without_decoding_fault(message)
     }
 
     fn commit(&self, _: &BTreeMap<Partition, Position>) {}
@@ -111,38 +122,86 @@ fn progress(bytes: Option<u64>) -> ProgressBar {
     bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-fn send_lines(input: impl Read, batches: &mpsc::Sender<Batch>) -> io::Result<()> {
+/// Why a file is not made of lines at all, from its first line and the first character after that.
+fn whole_file_fault(first: &[u8], next: Option<u8>, format: Format) -> Option<&'static str> {
+    const ARRAY: &str = "it is one JSON array, not JSON Lines; convert it with `jq -c '.[]'`";
+    match first {
+        [0x1f, 0x8b, ..] => Some("it is compressed with gzip; set `path = \"-\"` and pipe it through `zcat`"),
+        _ if format == Format::Text => None,
+        b"{" if next == Some(b'"') => Some("its JSON is spread over lines, not JSON Lines; convert it with `jq -c .`"),
+        b"[" if matches!(next, Some(b'{' | b']')) => Some(ARRAY),
+        [b'[', items @ ..] if items.trim_ascii_start().starts_with(b"{") => {
+            // A whole array with more lines after it is just one bad record.
+            (!first.ends_with(b"}]") || next.is_none()).then_some(ARRAY)
+        }
+        _ => None,
+    }
+}
+
+/// Passes over space, and counts the lines that it ends.
+fn peek_past_space(input: &mut impl BufRead, lines: &mut i64) -> io::Result<Option<u8>> {
+    loop {
+        match input.fill_buf()?.first().copied() {
+            Some(byte) if byte.is_ascii_whitespace() => {
+                *lines += i64::from(byte == b'\n');
+                input.consume(1);
+            }
+            next => return Ok(next),
+        }
+    }
+}
+
+fn send_lines(input: impl Read, format: Format, batches: &mpsc::Sender<Batch>) -> io::Result<()> {
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(input);
     let mut input = BufReader::with_capacity(BUFFER_BYTES, text);
     let (mut line, mut messages) = (Vec::new(), Vec::new());
-    let (mut number, mut now_us) = (0, 0);
+    let (mut number, mut now_us, mut is_first) = (0, 0, true);
     while input.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)? > 0 {
         number += 1;
         let too_long = line.len() > MAX_LINE_BYTES && !line.ends_with(b"\n");
         if too_long {
             input.skip_until(b'\n')?;
         }
-        let content = if too_long { &line[..EXCERPT_BYTES] } else { line.trim_ascii() };
-        if !content.is_empty() {
+        let content = match format {
+            _ if too_long => &line[..EXCERPT_BYTES],
+            Format::Text => without_line_ending(&line),
+            _ => line.trim_ascii(),
+        };
+        if !content.trim_ascii().is_empty() || too_long {
             if messages.is_empty() {
                 now_us = Utc::now().timestamp_micros();
             }
             let mut message = Message::new(0, number, now_us, None, Some(content.to_vec()));
             if too_long {
-                message.extra_mut().fault = Some(format!("line {number} is longer than {} MiB", MAX_LINE_BYTES >> 20));
+                message.extra_mut().fault =
+                    Some(format!("{LONG_LINE}{number} is longer than {} MiB", MAX_LINE_BYTES >> 20));
             }
             messages.push(message);
+            if std::mem::take(&mut is_first) {
+                // Only a line that is no record waits for the next, which a pipe may be slow to give.
+                let is_suspect = format != Format::Text && matches!(content, [b'[', ..] | b"{");
+                let next = if is_suspect { peek_past_space(&mut input, &mut number)? } else { None };
+                if let Some(fault) = whole_file_fault(content, next, format) {
+                    return Err(io::Error::other(fault));
+                }
+            }
         }
         line.clear();
         // Without a whole line in the buffer the next read may block, or fail.
         if messages.len() >= BATCH_MESSAGES || !input.buffer().contains(&b'\n') {
-            let batch = Batch { messages: std::mem::take(&mut messages), reached: vec![(0, number + 1)], end: None };
+            let batch =
+                Batch { messages: std::mem::take(&mut messages), reached: vec![(0, number + 1)], ..Batch::default() };
             if batches.blocking_send(batch).is_err() {
                 break;
             }
         }
     }
     Ok(())
+}
+
+fn without_line_ending(line: &[u8]) -> &[u8] {
+    let line = line.strip_suffix(b"\n").unwrap_or(line);
+    line.strip_suffix(b"\r").unwrap_or(line)
 }
 
 #[cfg(test)]
@@ -153,7 +212,7 @@ mod tests {
 
     fn messages(input: impl Read) -> Vec<Message> {
         let (sender, mut receiver) = mpsc::channel(100);
-        send_lines(input, &sender).unwrap();
+        send_lines(input, Format::Json, &sender).unwrap();
         std::iter::from_fn(|| receiver.try_recv().ok()).flat_map(|batch| batch.messages).collect()
     }
 
@@ -187,7 +246,7 @@ mod tests {
     fn a_pipe_delivers_each_line_as_it_comes() {
         let (pipe, mut writer) = io::pipe().unwrap();
         let (sender, mut receiver) = mpsc::channel(1);
-        thread::spawn("test", move || send_lines(pipe, &sender).unwrap());
+        thread::spawn("test", move || send_lines(pipe, Format::Json, &sender).unwrap());
         writer.write_all(b"{\"a\":1}\n{\"a\"").unwrap();
         assert_eq!(receiver.blocking_recv().unwrap().messages.len(), 1);
     }

@@ -226,6 +226,8 @@ fn a_debezium_event_gives_the_row_that_serde_json_finds() {
             Some("c" | "u" | "r") if !event["after"].is_null() => {}
             Some("d") if event["before"].is_string() => {}
             Some("d") => assert_eq!(ours.as_deref(), Some("")),
+            // Housekeeping is left as it was.
+            Some("m") => assert_eq!(ours.as_ref(), Some(text)),
             _ => assert_eq!(ours.as_deref(), event.is_null().then_some("")),
         }
         ours.is_some()

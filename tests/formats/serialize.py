@@ -1,7 +1,11 @@
-"""Prints, as JSON, messages made by Confluent's own serializers and the registry's replies for their schemas."""
+"""Prints, as JSON, messages made by Confluent's own serializers and the registry's replies for their schemas.
+
+Its argument is the registry's URL, or `mock://registry` for the one in memory that comes with the serializers.
+"""
 
 import datetime as dt
 import json
+import sys
 import uuid
 from collections.abc import Iterable
 from decimal import Decimal
@@ -26,9 +30,11 @@ from google.protobuf import (
 )
 from google.type import date_pb2
 
-registry = SchemaRegistryClient.new_client({"url": "mock://registry"})
+registry = SchemaRegistryClient.new_client({"url": sys.argv[1]})
+IS_MOCK = sys.argv[1].startswith("mock://")
 messages = {}
-IN_HEADER = {"schema.id.serializer": header_schema_id_serializer}
+# A header holds a GUID, which the real registry of the tests does not give out.
+IN_HEADER = {"schema.id.serializer": header_schema_id_serializer} if IS_MOCK else {}
 BY_TOPIC = {"subject.name.strategy.type": "TOPIC"}
 
 
@@ -183,6 +189,19 @@ def protobuf() -> None:
     add("protobuf-header", (ProtobufSerializer(type(order), registry, BY_TOPIC | IN_HEADER), order))
 
 
+def edition() -> None:
+    text = """name: "edition.proto" syntax: "editions" edition: EDITION_2023 message_type { name: "Edition"
+        field { name: "unset" number: 1 type: TYPE_INT32 default_value: "5" }
+        field { name: "set" number: 2 type: TYPE_INT32 }
+        field { name: "implicit" number: 3 type: TYPE_INT32 options { features { field_presence: IMPLICIT } } }
+        field { name: "child" number: 4 type: TYPE_MESSAGE type_name: ".Edition"
+            options { features { message_encoding: DELIMITED } } } }"""
+    pool = descriptor_pool.Default()
+    pool.Add(text_format.Parse(text, descriptor_pb2.FileDescriptorProto()))
+    kind = message_factory.GetMessageClass(pool.FindMessageTypeByName("Edition"))
+    add("edition", (ProtobufSerializer(kind, registry, BY_TOPIC), kind(set=0, child=kind(unset=1))))
+
+
 def json_schema() -> None:
     decimal = {"title": "org.apache.kafka.connect.data.Decimal", "type": "string", "connect.parameters": {"scale": "2"}}
     schema = {"title": "Order", "type": "object", "properties": {"price": {"oneOf": [{"type": "null"}, decimal]}}}
@@ -203,6 +222,6 @@ def replies() -> Iterable[tuple[str, dict]]:
         yield f"/subjects/{quote(subject, safe='')}/versions/{found.version}", reply
 
 
-for make in (avro, debezium, protobuf, json_schema):
+for make in (avro, debezium, protobuf, edition, json_schema):
     make()
-print(json.dumps({"messages": messages, "replies": dict(replies())}))
+print(json.dumps({"messages": messages, "replies": dict(replies()) if IS_MOCK else {}}))

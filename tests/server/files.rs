@@ -72,3 +72,25 @@ fn standard_input_is_processed_as_it_comes_until_ctrl_c() {
     let logs: Vec<Value> = run.stderr().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert_eq!(logs.last().unwrap()["message"], "records: 1 changed");
 }
+
+#[test]
+fn a_file_that_is_not_made_of_lines_gets_one_error_with_the_way_out() {
+    let run = |input: &[u8]| {
+        let config = "name = 'lines'\n[source]\ntype = 'file'\npath = 'in.jsonl'\n[[sinks]]\ntype = 'stdout'";
+        Launch::run(config).file("in.jsonl", input).exits(1)
+    };
+    for (input, advice) in [
+        (&b"[\n  {\"id\": 1},\n  {\"id\": 2}\n]\n"[..], "JSON array, not JSON Lines"),
+        (b"\xef\xbb\xbf\r\n[{\"id\":1},\r\n{\"id\":2}]", "JSON array, not JSON Lines"),
+        (b"[{\"id\":1},{\"id\":2}]\n", "JSON array, not JSON Lines"),
+        (b"{\n  \"id\": 1\n}\n", "jq -c ."),
+        (b"\x1f\x8b\x08\0\n{}\n", "gzip"),
+    ] {
+        let run = run(input);
+        assert!(run.stderr().contains(advice) && !run.stderr().contains("dead"), "{}", run.stderr());
+        assert!(run.printed().is_empty());
+    }
+    for bad in ["{", "[{\"id\":1}]", "[1]"] {
+        assert_eq!(run(format!("{bad}\n{{\"id\":2}}\n").as_bytes()).printed(), [json!({"id": 2})]);
+    }
+}

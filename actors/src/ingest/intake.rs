@@ -9,6 +9,7 @@ use super::{Ingest, TICK};
 use crate::control::CatchUp;
 use crate::flow::gate::Gate;
 use crate::port::Batch;
+use crate::state::effects::Outcome;
 
 impl Ingest {
     /// Called whenever there may be new records, or new room.
@@ -56,12 +57,13 @@ impl Ingest {
         session.reading =
             Reading::Receiving(ctx.spawn(receive.map(move |(batch, batches), ingest: &mut Self, ctx| {
                 let Some(session) = ingest.session.as_mut().filter(|session| session.id == id) else { return };
-                let Some(Batch { messages, reached, end }) = batch else {
+                let Some(Batch { messages, reached, filtered, end }) = batch else {
                     // Its position is no longer in the log, or the stream broke. What is finished need not be repeated.
                     session.reading = Reading::Interrupted;
                     session.tasks.push(ctx.run_later(TICK / 4, |ingest, ctx| ingest.begin_drain(DRAIN_REBALANCE, ctx)));
                     return;
                 };
+                ingest.services.metrics.records[Outcome::Filtered as usize].inc_by(filtered);
                 session.reading = end.map_or(Reading::Ready(batches), Reading::Ended);
                 session.batch =
                     Some(OpenBatch { messages: messages.into_iter(), reached, may_skip: false, is_looking_up: false });

@@ -16,7 +16,7 @@ pub use api::{Api, ApiFactory, HttpRequest, HttpResponse, TransportError};
 pub use clock::Clock;
 pub use feed::{ControlFeed, ControlMessage};
 pub use sink::{Refusal, Sink};
-pub use source::{Assignment, Batch, OffsetSpec, Offsets, Source, SourceKind};
+pub use source::{Assignment, Batch, LeaderEpoch, OffsetSpec, Offsets, Source, SourceKind};
 pub use store::{DocumentName, Grant, IndexGroup, Store, StoredKey, Summary, Token};
 pub use transaction::{Committed, Expected, Fence, KeyCommit, Rejection, StateSwap, Transaction};
 

@@ -7,6 +7,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Message, Offset, Partition, PortResult, Position};
 
 pub type Offsets = BTreeMap<Partition, Offset>;
+/// Counts the leaders that a Kafka partition has had. Each message is marked with that of the leader that took it.
+pub type LeaderEpoch = i32;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SourceKind {
@@ -34,6 +36,8 @@ pub struct Batch {
     pub messages: Vec<Message>,
     /// Partitions that hold no further message below these offsets: how gaps at the end of a log are passed.
     pub reached: Vec<(Partition, Offset)>,
+    /// How many messages were left out since they hold no record, such as heartbeats. `reached` covers them.
+    pub filtered: u64,
     /// Set on the last batch of a finite source: `Err` if the input broke off.
     pub end: Option<PortResult<()>>,
 }
@@ -60,9 +64,32 @@ pub trait Source: Send + Sync {
     /// Where `spec` lies in every partition of the topic, assigned or not. Asked only of a [`SourceKind::Log`].
     async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets>;
 
+    /// Where the partitions end, for measuring lag. Unlike [`OffsetSpec::Latest`], it counts the messages that an open
+    /// transaction holds back in the partitions being read.
+    async fn ends(&self) -> PortResult<Offsets> {
+        self.locate(OffsetSpec::Latest).await
+    }
+
+    /// The epoch of the last message that the latest read has delivered from `partition`, if it has delivered any.
+    fn leader_epoch(&self, _partition: Partition) -> Option<LeaderEpoch> {
+        None
+    }
+
+    /// Takes for each partition the offset after the last message that was used, and the [`Source::leader_epoch`] of that
+    /// time. Returns those whose log has since been cut below that offset, each with the first offset that was reused.
+    async fn truncations(&self, _read: BTreeMap<Partition, (Offset, LeaderEpoch)>) -> PortResult<Offsets> {
+        Ok(Offsets::new())
+    }
+
     /// Reads from `starts` until the receiver is dropped. The channel is short, and a full one is the only
     /// backpressure: it may stay full for days. If the source closes it, the engine starts again from its position.
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch>;
+
+    /// Prepares a dead letter's message for a redrive: what could not be decoded is decoded under the present
+    /// settings. Waits for as long as a schema registry that it needs is down. Cancel-safe.
+    async fn decode_again(&self, message: Message) -> Message {
+        message
+    }
 
     /// Tells what of the latest read is now durable, for the source to mirror or acknowledge. Must not block.
     fn commit(&self, positions: &BTreeMap<Partition, Position>);

@@ -9,6 +9,7 @@ pub mod input;
 pub mod json;
 pub mod key;
 pub mod message;
+pub mod placeholder;
 pub mod record;
 pub mod request;
 mod row;

@@ -7,7 +7,7 @@ use sluicebox_actors::rules::json;
 
 use super::{Fault, decimal};
 
-const DECIMAL: &str = "org.apache.kafka.connect.data.Decimal";
+pub const DECIMAL: &str = "org.apache.kafka.connect.data.Decimal";
 pub const VARIABLE_DECIMAL: &str = "io.debezium.data.VariableScaleDecimal";
 
 /// The parts of a schema that lead to decimals.

@@ -17,6 +17,8 @@ pub enum Format {
     /// JSON text. With a `schema_registry`, it may carry JSON Schema framing.
     #[default]
     Json,
+    /// UTF-8 text, which the rules read as `record.text`.
+    Text,
     Avro,
     Protobuf,
 }
@@ -27,6 +29,8 @@ pub enum Format {
 pub enum Envelope {
     /// A change event: the record is `after`, and a delete erases the key.
     Debezium,
+    /// Kafka Connect's `{"schema", "payload"}`: the record is `payload`. Also for flattened Debezium events.
+    Connect,
 }
 
 /// A Confluent-compatible Schema Registry.
@@ -48,6 +52,9 @@ pub struct RegistrySettings {
     /// Never look for a schema id in a message's key. For binary keys, which can look as if they had one.
     #[serde(default)]
     pub plain_keys: bool,
+    /// Pass on the fields that a schema's rule encrypts, still encrypted. Without it their records are dead.
+    #[serde(default)]
+    pub keep_ciphertext: bool,
     /// A PEM file of certificates to trust besides the system's.
     pub ca: Option<PathBuf>,
     /// A PEM file with the client's certificate chain.
@@ -66,7 +73,13 @@ pub struct FormatSettings {
 
 impl FormatSettings {
     pub fn validate(&self) -> Result<(), Invalid> {
-        if self.format != Format::Json && self.schema_registry.is_none() {
+        if self.format == Format::Text && self.schema_registry.is_some() {
+            return Err(Invalid::new(&["schema_registry"], "text has no schema; leave this out, or change `format`"));
+        }
+        if self.format == Format::Text && self.envelope == Some(Envelope::Debezium) {
+            return Err(Invalid::new(&["envelope"], "Debezium's events are not text; leave out `format`"));
+        }
+        if matches!(self.format, Format::Avro | Format::Protobuf) && self.schema_registry.is_none() {
             return Err(Invalid::new(&["format"], "this format needs `schema_registry = { url = \"...\" }`"));
         }
         if self.schema_registry.is_some() && cfg!(not(feature = "registry")) {

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
+use sluicebox_actors::port::{Offset, Partition};
 
 pub const SMALLEST_BYTES: u64 = 2 << 10;
 const LARGEST_BYTES: u64 = 1 << 20;
@@ -30,6 +31,23 @@ pub struct Statistics {
     #[serde(rename = "rxmsg_bytes")]
     message_bytes: u64,
     brokers: BTreeMap<String, Broker>,
+    #[serde(default)]
+    topics: BTreeMap<String, TopicBounds>,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+struct TopicBounds {
+    partitions: BTreeMap<Partition, Bounds>,
+}
+
+/// Where a partition ended at its latest fetch. Negative before the first.
+#[derive(Debug, Clone, Copy, Deserialize)]
+pub struct Bounds {
+    /// Where the oldest open transaction begins, or else the end.
+    #[serde(rename = "ls_offset")]
+    pub stable: Offset,
+    #[serde(rename = "hi_offset")]
+    pub end: Offset,
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -44,6 +62,10 @@ impl Statistics {
     pub fn missing_broker(&self) -> Option<&str> {
         let missing = |broker: &Broker| broker.state != "UP" && !broker.partitions.is_empty();
         self.brokers.iter().find(|(_, broker)| missing(broker)).map(|(name, _)| name.as_str())
+    }
+
+    pub fn bounds(&self, topic: &str) -> Option<&BTreeMap<Partition, Bounds>> {
+        self.topics.get(topic).map(|topic| &topic.partitions)
     }
 
     /// The size to change to, given what has arrived since `before` in fetches of `current` bytes.

@@ -1,6 +1,7 @@
 //! The calls into librdkafka and its libraries that have no safe form. No other module has an `unsafe` block.
 #![allow(unsafe_code)]
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::ptr::{self, NonNull};
 use std::sync::Once;
@@ -9,7 +10,7 @@ use std::time::Duration;
 use rdkafka::bindings as sys;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode as Code;
-use sluicebox_actors::port::{Offset, Offsets, Partition};
+use sluicebox_actors::port::{LeaderEpoch, Offset, Offsets, Partition};
 
 use super::context::Context;
 
@@ -116,8 +117,9 @@ pub fn describe(
 pub struct Fetch<'a> {
     topic: Owned<sys::rd_kafka_topic_t>,
     queue: Owned<sys::rd_kafka_queue_t>,
-    started: Vec<Partition>,
-    _client: &'a BaseConsumer<Context>,
+    started: BTreeSet<Partition>,
+    name: CString,
+    client: &'a BaseConsumer<Context>,
 }
 
 impl<'a> Fetch<'a> {
@@ -129,14 +131,62 @@ impl<'a> Fetch<'a> {
             let topic = sys::rd_kafka_topic_new(native, name.as_ptr(), ptr::null_mut());
             let topic = Owned::new(topic, sys::rd_kafka_topic_destroy)?;
             let queue = Owned::new(sys::rd_kafka_queue_new(native), sys::rd_kafka_queue_destroy)?;
-            let mut fetch = Self { topic, queue, started: Vec::new(), _client: client };
+            let mut fetch = Self { topic, queue, started: BTreeSet::new(), name, client };
             for (&partition, &offset) in starts {
                 if sys::rd_kafka_consume_start_queue(fetch.topic.get(), partition, offset, fetch.queue.get()) != 0 {
                     return Err(sys::rd_kafka_last_error().into());
                 }
-                fetch.started.push(partition);
+                fetch.started.insert(partition);
             }
             Ok(fetch)
+        }
+    }
+
+    pub fn stop(&mut self, partition: Partition) {
+        if self.started.remove(&partition) {
+            // SAFETY: the partition was started on this handle, and is stopped once.
+            unsafe { sys::rd_kafka_consume_stop(self.topic.get(), partition) };
+        }
+    }
+
+    /// Has the leaders confirm that these offsets follow records of these epochs, and fetches on from there.
+    pub fn seek(&self, to: &BTreeMap<Partition, (Offset, LeaderEpoch)>, patience: Duration) -> Result<(), Code> {
+        // SAFETY: each element is used before the next is added, which may move it. The list outlives the call.
+        unsafe {
+            let list =
+                Owned::new(sys::rd_kafka_topic_partition_list_new(1), sys::rd_kafka_topic_partition_list_destroy)?;
+            for (&partition, &(offset, epoch)) in to {
+                let element = sys::rd_kafka_topic_partition_list_add(list.get(), self.name.as_ptr(), partition);
+                (*element).offset = offset;
+                sys::rd_kafka_topic_partition_set_leader_epoch(element, epoch);
+            }
+            let native = self.client.client().native_ptr();
+            let error = sys::rd_kafka_seek_partitions(native, list.get(), milliseconds(patience));
+            if let Ok(error) = Owned::new(error, sys::rd_kafka_error_destroy) {
+                return Err(sys::rd_kafka_error_code(error.get()).into());
+            }
+            let elements = items((*list.get()).elems, to.len()).unwrap_or_default();
+            elements
+                .iter()
+                .map(|element| Code::from(element.err))
+                .find(|&code| code != Code::NoError)
+                .map_or(Ok(()), Err)
+        }
+    }
+
+    /// The leader epoch of the latest message that was taken from each of these partitions, where it has one.
+    pub fn leader_epochs(&self, partitions: BTreeSet<Partition>) -> Vec<(Partition, LeaderEpoch)> {
+        // SAFETY: the list is ours, has one element for each partition, and is read only while it lives.
+        unsafe {
+            let list = sys::rd_kafka_topic_partition_list_new(partitions.len() as c_int);
+            let Ok(list) = Owned::new(list, sys::rd_kafka_topic_partition_list_destroy) else { return Vec::new() };
+            for &partition in &partitions {
+                sys::rd_kafka_topic_partition_list_add(list.get(), self.name.as_ptr(), partition);
+            }
+            sys::rd_kafka_position(self.client.client().native_ptr(), list.get());
+            let elements = items((*list.get()).elems, partitions.len()).unwrap_or_default();
+            let epochs = elements.iter().map(|it| (it.partition, sys::rd_kafka_topic_partition_get_leader_epoch(it)));
+            epochs.filter(|&(_, epoch)| epoch >= 0).collect()
         }
     }
 
@@ -155,9 +205,8 @@ impl<'a> Fetch<'a> {
 
 impl Drop for Fetch<'_> {
     fn drop(&mut self) {
-        for &partition in &self.started {
-            // SAFETY: the partition was started on this handle, and is stopped once.
-            unsafe { sys::rd_kafka_consume_stop(self.topic.get(), partition) };
+        while let Some(&partition) = self.started.first() {
+            self.stop(partition);
         }
     }
 }

@@ -4,8 +4,10 @@
 //! fetches; a `reader` fetches from explicit offsets and belongs to no group. So backpressure is only a reader that
 //! waits, for as long as it must, and no rebalance depends on how fast records are processed.
 
+mod acceptance;
 mod connection;
 mod context;
+mod epochs;
 mod feed;
 mod fetch_size;
 mod ffi;
@@ -19,6 +21,7 @@ mod source;
 #[cfg(test)]
 mod tests;
 mod topic;
+mod transactions;
 
 pub use connection::{Connection, validate_topic};
 pub use feed::KafkaFeed;

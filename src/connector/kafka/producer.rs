@@ -8,6 +8,8 @@ use rdkafka::producer::{DeliveryFuture, FutureProducer, FutureRecord, Producer};
 use sluicebox_actors::port::{PortResult, Refusal};
 use tokio::time::timeout;
 
+use super::acceptance::{Acceptance, Fit, Round};
+use super::connection::BATCH_BYTES;
 use super::context::Context;
 use super::topic::PATIENCE;
 
@@ -42,14 +44,16 @@ impl Delivery {
 pub struct OrderedProducer {
     config: ClientConfig,
     context: Context,
+    acceptance: Acceptance,
     producer: Option<FutureProducer<Context>>,
 }
 
 impl OrderedProducer {
-    pub fn new(config: ClientConfig, context: Context) -> Self {
+    /// `acceptance` is that of the one topic that it sends to.
+    pub fn new(config: ClientConfig, context: Context, acceptance: Acceptance) -> Self {
         // Made now so that it is connected by the first record. A failure comes up again then.
         let producer = config.create_with_context(context.clone()).ok();
-        Self { config, context, producer }
+        Self { config, context, acceptance, producer }
     }
 
     fn producer(&mut self) -> PortResult<FutureProducer<Context>> {
@@ -87,15 +91,19 @@ impl OrderedProducer {
     fn send<'a>(&mut self, slots: &mut [Slot], record: impl Fn(usize) -> Record<'a>) -> PortResult<()> {
         let producer = self.producer()?;
         reopen_overtakers(slots, |index| record(index).key);
-        let mut first = true;
+        let batch_bytes = self.config.get("batch.size").and_then(|size| size.parse().ok()).unwrap_or(BATCH_BYTES);
+        let (mut round, mut first) = (Round::new(self.acceptance.limits(), batch_bytes), true);
         for (index, slot) in slots.iter_mut().enumerate() {
-            let alone = match slot {
-                Slot::Unsent => false,
-                Slot::Suspect if first => true,
-                Slot::Suspect => break,
-                _ => continue,
-            };
-            match producer.send_result(record(index)) {
+            if !matches!(slot, Slot::Unsent | Slot::Suspect) {
+                continue;
+            }
+            let record = record(index);
+            let fit = if matches!(slot, Slot::Suspect) { Fit::Alone } else { round.add(&record) };
+            if fit != Fit::Joins && !first {
+                break;
+            }
+            let alone = fit == Fit::Alone;
+            match producer.send_result(record) {
                 Ok(receipt) => *slot = Slot::Sent { receipt, alone },
                 Err((error, _)) if is_about_the_record(&error) => *slot = Slot::Refused(refusal(&error)),
                 Err((KafkaError::MessageProduction(Code::QueueFull), _)) if !first => break,
@@ -118,7 +126,10 @@ impl OrderedProducer {
             *slot = match receipt.map_err(|_| self.context.explain_code(Code::OperationTimedOut))? {
                 Ok(Ok(_)) => Slot::Acknowledged,
                 Ok(Err((error, _))) if is_about_the_record(&error) && *alone => Slot::Refused(refusal(&error)),
-                Ok(Err((error, _))) if is_about_the_record(&error) => Slot::Suspect,
+                Ok(Err((error, _))) if is_about_the_record(&error) => {
+                    self.acceptance.note_refused_batch();
+                    Slot::Suspect
+                }
                 Ok(Err((error, _))) => {
                     failure.get_or_insert_with(|| self.context.explain(&error));
                     Slot::Unsent

@@ -1,13 +1,15 @@
 //! Fetches partitions from explicit offsets, on a thread of its own, and sends them on in batches.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode as Code;
-use sluicebox_actors::port::{Batch, Message, Offset, Offsets, Partition};
+use sluicebox_actors::port::{Batch, LeaderEpoch, Message, Offset, Offsets, Partition};
 use tokio::sync::mpsc;
 
 use super::connection::Role;
@@ -15,6 +17,7 @@ use super::context::{Context, serve_events};
 use super::fetch_size::Statistics;
 use super::ffi::{Fetch, Fetched};
 use super::topic::Topic;
+use super::transactions::OpenTransactions;
 use crate::connector::thread;
 
 const BATCH_MESSAGES: usize = 1000;
@@ -23,6 +26,15 @@ const BATCH_BYTES: usize = 1 << 20;
 const TICK: Duration = Duration::from_millis(250);
 /// How long a reader must run before the fault that ended the one before it counts as gone.
 const RECOVERED_AFTER: Duration = Duration::from_secs(2);
+
+/// What a reader learns besides its messages.
+#[derive(Default)]
+pub struct Progress {
+    /// That of each partition's latest message that was sent on.
+    pub leader_epochs: BTreeMap<Partition, LeaderEpoch>,
+    /// Where the partitions end, with the records that an open transaction holds back.
+    pub ends: Offsets,
+}
 
 /// Adds one header to a message.
 pub type HeaderRule = fn(&mut Message, String, &[u8]);
@@ -48,7 +60,9 @@ pub fn text_or_hex(bytes: &[u8]) -> String {
 pub fn read(topic: &Arc<Topic>, topic_id: u64, starts: Offsets, headers: HeaderRule) -> mpsc::Receiver<Batch> {
     let (batches, receiver) = mpsc::channel(2);
     let subject = format!("reading kafka topic {}", topic.name);
-    let reader = Reader { topic: topic.clone(), topic_id, next: starts, headers, batches, subject };
+    let progress = Arc::<Mutex<Progress>>::default();
+    *topic.progress.lock() = progress.clone();
+    let reader = Reader { topic: topic.clone(), topic_id, next: starts, headers, batches, subject, progress };
     thread::spawn("kafka-read", move || reader.run());
     receiver
 }
@@ -69,15 +83,18 @@ struct Reader {
     headers: HeaderRule,
     batches: mpsc::Sender<Batch>,
     subject: String,
+    progress: Arc<Mutex<Progress>>,
 }
 
 /// One client's life.
 struct Session<'a> {
     client: &'a BaseConsumer<Context>,
+    fetch: &'a Fetch<'a>,
     fetch_bytes: u64,
     started: Instant,
     tended: Instant,
     statistics: Statistics,
+    transactions: OpenTransactions,
     resize: Option<u64>,
 }
 
@@ -94,6 +111,8 @@ impl Reader {
                 }
             }
         };
+        // They may be those of a topic that is gone.
+        self.progress.lock().ends.clear();
         // The next read begins as soon as the channel closes, and may well end as this one did.
         if pause.is_none_or(|pause| thread::wait(pause, self.batches.closed()).is_some()) {
             self.topic.blockers.clear(&self.subject);
@@ -112,8 +131,16 @@ impl Reader {
             Ok(fetch) => fetch,
             Err(code) => return Stop::Fault(context.explain_code(code).0),
         };
-        let (now, statistics) = (Instant::now(), Statistics::default());
-        let mut session = Session { client: &client, fetch_bytes, started: now, tended: now, statistics, resize: None };
+        let mut session = Session {
+            client: &client,
+            fetch: &fetch,
+            fetch_bytes,
+            started: Instant::now(),
+            tended: Instant::now(),
+            statistics: Statistics::default(),
+            transactions: OpenTransactions::default(),
+            resize: None,
+        };
         loop {
             let (batch, stop) = self.gather(&fetch);
             if let Err(stop) = self.send(batch, &mut session).and(stop.map_or(Ok(()), Err)) {
@@ -181,11 +208,19 @@ impl Reader {
                 Some((_, Err(_))) => return Err(Stop::Unwanted),
                 Some((id, _)) if id != self.topic_id => return Err(Stop::Misplaced),
                 Some((_, Ok(place))) => {
+                    // Not before the batch is sure to be delivered, and not after, when it may be committed already.
+                    self.note_epochs(&batch, session.fetch);
                     place.send(batch);
                     return Ok(());
                 }
             }
         }
+    }
+
+    fn note_epochs(&self, batch: &Batch, fetch: &Fetch<'_>) {
+        let runs = batch.messages.chunk_by(|one, other| one.partition == other.partition);
+        let epochs = fetch.leader_epochs(runs.map(|run| run[0].partition).collect());
+        self.progress.lock().leader_epochs.extend(epochs);
     }
 
     /// What must go on while messages flow, while none come, and while nobody takes them.
@@ -200,12 +235,15 @@ impl Reader {
         session.tended = Instant::now();
         let context = session.client.context();
         let Some(statistics) = context.take_statistics() else { return Ok(()) };
+        let bounds = statistics.bounds(&self.topic.name);
+        self.progress.lock().ends = bounds.into_iter().flatten().map(|(&partition, it)| (partition, it.end)).collect();
+        let held = bounds.and_then(|bounds| session.transactions.update(bounds, &self.next, Instant::now()));
         match statistics.missing_broker() {
             Some(broker) if session.statistics.missing_broker().is_some() => {
                 let cause = context.explain_code(Code::BrokerTransportFailure);
                 self.topic.blockers.set(&self.subject, format!("no connection to the leader {broker}: {cause}"));
             }
-            _ if session.started.elapsed() >= RECOVERED_AFTER => self.topic.blockers.clear(&self.subject),
+            _ if session.started.elapsed() >= RECOVERED_AFTER => self.topic.blockers.update(&self.subject, held),
             _ => {}
         }
         if !self.topic.connection.fixes_fetch_size() {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, NewTopic, ResourceSpecifier, TopicReplication};
+use rdkafka::admin::{AdminOptions, ConfigResource, NewTopic, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::{Header, OwnedHeaders};
 use sluicebox_actors::port::{
@@ -16,13 +16,14 @@ use tokio::sync::mpsc;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::SourceOptions;
+use super::acceptance::{self, Acceptance};
 use super::connection::{BATCH_BYTES, Role};
 use super::context::Context;
 use super::member::Member;
 use super::producer::{Delivery, OrderedProducer, Record};
 use super::reader;
 use super::topic::{PATIENCE, Topic};
-use crate::connector::format::Session;
+use crate::connector::format::{Session, TOO_LARGE_TO_SHUFFLE};
 use crate::connector::thread;
 
 const ORIGIN_HEADER: &str = "sluicebox-origin";
@@ -76,7 +77,11 @@ impl Shuffler {
         }
         Self {
             member: Member::start(&source, &group, true),
-            producer: OrderedProducer::new(config, Context::new(connection)),
+            producer: OrderedProducer::new(
+                config,
+                Context::new(connection),
+                Acceptance::watch(connection, &internal.name),
+            ),
             decoder: options.decoder.as_ref().map(|decoder| decoder.session()),
             subject: format!("shuffle into {}", internal.name),
             copied: None,
@@ -232,7 +237,8 @@ pub fn header_of_copy(message: &mut Message, name: String, value: &[u8]) {
         Some((origin, whole)) => {
             message.origin = origin;
             if !whole {
-                message.extra_mut().fault = Some(format!("too large to shuffle: over {} MiB", MAX_RECORD_BYTES >> 20));
+                message.extra_mut().fault =
+                    Some(format!("{TOO_LARGE_TO_SHUFFLE}: over {} MiB", MAX_RECORD_BYTES >> 20));
             }
         }
         None => message.extra_mut().headers.push((name, text)),
@@ -244,12 +250,9 @@ async fn create(topic: &Arc<Topic>, source: &str, partitions: Partition) -> Port
     if topic.ask(Topic::look).await.is_ok() {
         return Ok(());
     }
-    let context = Context::new(&topic.connection);
-    let admin = topic.connection.config(Role::Producer).create_with_context(context.clone());
-    let admin: AdminClient<_> = admin.map_err(|error| context.explain(&error))?;
+    let (admin, context) = acceptance::admin(&topic.connection)?;
+    let source = acceptance::settings_of(&admin, &context, source).await?;
     let options = AdminOptions::new().request_timeout(Some(PATIENCE));
-    let described = admin.describe_configs([&ResourceSpecifier::Topic(source)], &options).await;
-    let source = described.map_err(|error| context.explain(&error))?.pop().and_then(Result::ok);
     let limit = TOPIC_LIMIT_BYTES.to_string();
     let new = NewTopic::new(&topic.name, partitions, TopicReplication::Fixed(-1))
         .set("cleanup.policy", "delete")

@@ -5,6 +5,7 @@ use rdkafka::message::{Header, OwnedHeaders};
 use sluicebox_actors::port::{PortResult, Refusal, Row, Sink};
 use tokio::sync::Mutex;
 
+use super::acceptance::Acceptance;
 use super::connection::{Connection, Role};
 use super::context::Context;
 use super::producer::{Delivery, OrderedProducer, Record};
@@ -25,7 +26,8 @@ struct State {
 
 impl KafkaSink {
     pub fn new(connection: &Connection, topic: &str) -> Self {
-        let producer = OrderedProducer::new(connection.config(Role::Producer), Context::new(connection));
+        let acceptance = Acceptance::watch(connection, topic);
+        let producer = OrderedProducer::new(connection.config(Role::Producer), Context::new(connection), acceptance);
         let state = Mutex::new(State { producer, interrupted: None });
         Self { name: format!("kafka topic {topic}"), topic: topic.into(), state }
     }

@@ -10,7 +10,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::port::{
-    Assignment, Batch, OffsetSpec, Offsets, Partition, PortResult, Position, Source, SourceKind,
+    Assignment, Batch, LeaderEpoch, Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Position, Source,
+    SourceKind,
 };
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc;
@@ -18,8 +19,8 @@ use tokio::sync::mpsc;
 use super::member::Member;
 use super::shuffle::{self, Shuffle};
 use super::topic::Topic;
-use super::{Connection, reader};
-use crate::connector::format::Decoder;
+use super::{Connection, epochs, reader};
+use crate::connector::format::{Decoder, without_decoding_fault};
 
 /// How instances share the work, so that one key has one owner at a time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
@@ -57,6 +58,9 @@ pub struct KafkaSource {
 
 impl KafkaSource {
     pub fn new(options: SourceOptions, blockers: Blockers) -> Self {
+        if let Some(decoder) = &options.decoder {
+            decoder.set_topic(&options.topic);
+        }
         let shuffles = options.scale == Scale::Repartition;
         let name = if shuffles { format!("{}-repartition", options.name) } else { options.topic.clone() };
         let topic = Topic::new(&options.connection, &name, Some(&options.name), blockers).watched();
@@ -82,9 +86,34 @@ impl Source for KafkaSource {
         self.topic.locate(spec).await
     }
 
+    async fn ends(&self) -> PortResult<Offsets> {
+        let mut ends = self.topic.locate(OffsetSpec::Latest).await?;
+        let progress = self.topic.progress.lock().clone();
+        for (partition, &fetched) in &progress.lock().ends {
+            ends.entry(*partition).and_modify(|end| *end = fetched.max(*end));
+        }
+        Ok(ends)
+    }
+
+    fn leader_epoch(&self, partition: Partition) -> Option<LeaderEpoch> {
+        self.topic.progress.lock().lock().leader_epochs.get(&partition).copied()
+    }
+
+    async fn truncations(&self, mut read: BTreeMap<Partition, (Offset, LeaderEpoch)>) -> PortResult<Offsets> {
+        read.retain(|_, (offset, _)| *offset > 0);
+        if read.is_empty() {
+            return Ok(Offsets::new());
+        }
+        self.topic.ask(move |topic| epochs::truncations(topic, &read)).await
+    }
+
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch> {
         let headers = if self.shuffle.is_some() { shuffle::header_of_copy } else { reader::header_as_text };
         reader::read(&self.topic, self.topic_id.load(Ordering::Relaxed), starts, headers)
+    }
+
+    async fn decode_again(&self, message: Message) -> Message {
+        without_decoding_fault(message)
     }
 
     fn commit(&self, positions: &BTreeMap<Partition, Position>) {

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 
 use super::connection::{Connection, Role};
 use super::context::{Context, serve_events};
+use super::reader::Progress;
 use super::{fetch_size, ffi};
 use crate::connector::thread;
 
@@ -43,6 +44,8 @@ pub struct Topic {
     pub blockers: Blockers,
     /// Handed on from one reader to the next.
     pub fetch_bytes: AtomicU64,
+    /// What the latest reader has learned. Each reader brings its own, so that an old one cannot write to it.
+    pub progress: Mutex<Arc<Mutex<Progress>>>,
     context: Context,
     client: KafkaResult<BaseConsumer<Context>>,
     sighting: watch::Sender<Option<Sighting>>,
@@ -59,6 +62,7 @@ impl Topic {
             connection: connection.clone(),
             blockers,
             fetch_bytes: AtomicU64::new(fetch_size::SMALLEST_BYTES),
+            progress: Mutex::default(),
             client: connection.config(Role::Scout(group)).create_with_context(context.clone()),
             context,
             sighting: watch::Sender::new(None),

@@ -1,74 +1,14 @@
 //! An Avro datum as JSON, by its writer's schema.
 
-use std::collections::HashMap;
-
-use apache_avro::Schema;
-use apache_avro::schema::{InnerDecimalSchema, UuidSchema};
 use chrono::{DateTime, NaiveDate, NaiveTime};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::super::connect::{VARIABLE_DECIMAL, parse};
 use super::super::decimal;
 use super::Fault;
-use super::client::Sources;
-use super::transcode::{Input, NANOS_PER_SECOND, Output, label, text};
-
-const MILLIS: i64 = 1000;
-const MICROS: i64 = 1_000_000;
-
-/// A schema with its names resolved and its labels written.
-pub struct Plan {
-    root: Node,
-    named: Vec<Node>,
-}
-
-enum Node {
-    Null,
-    Boolean,
-    Integer,
-    Float,
-    Double,
-    Text,
-    /// Of a fixed size, or preceded by their length.
-    Bytes(Option<usize>),
-    Uuid(Option<usize>),
-    Decimal {
-        size: Option<usize>,
-        scale: i64,
-    },
-    BigDecimal,
-    /// Debezium's record of a scale and an unscaled value.
-    VariableDecimal,
-    Date,
-    Time {
-        per_second: i64,
-    },
-    Instant {
-        per_second: i64,
-        zoned: bool,
-    },
-    Duration,
-    Enum(Vec<String>),
-    Array(Box<Node>),
-    Map(Box<Node>),
-    Union(Vec<Node>),
-    Record(Vec<(Box<[u8]>, Node)>),
-    Named(usize),
-}
+use super::avro_schema::{Node, Plan};
+use super::transcode::{Input, NANOS_PER_SECOND, Output, text};
 
 impl Plan {
-    pub fn compile(sources: &Sources) -> Result<Self, Fault> {
-        let references = sources.references.iter().map(|(_, text)| without_defaults(text));
-        let references = references.collect::<Result<Vec<_>, _>>()?;
-        let parsed = Schema::parse_str_with_list(&without_defaults(&sources.main)?, references);
-        let (main, references) = parsed.map_err(|error| error.to_string())?;
-        let mut names = Names::default();
-        let root = names.node(&main);
-        references.iter().for_each(|schema| _ = names.node(schema));
-        let named = names.nodes.into_iter().collect::<Option<_>>().ok_or("it uses a type that it does not define")?;
-        Ok(Self { root, named })
-    }
-
     pub fn transcode(&self, mut input: Input<'_>, out: &mut Output) -> Result<(), Fault> {
         // Confluent's serializers send a value that is just `bytes` as it is, with no length before it.
         let whole = Node::Bytes(Some(input.0.len()));
@@ -181,84 +121,4 @@ fn write_temporal(node: &Node, number: i64, out: &mut Output) -> Option<()> {
         _ => out.quoted(NaiveDate::from_epoch_days(number.try_into().ok()?)?),
     }
     Some(())
-}
-
-/// Defaults play no part in reading by the writer's schema, and the parser refuses some that registries accept.
-fn without_defaults(schema: &str) -> Result<String, Fault> {
-    fn strip(value: &mut Value) {
-        match value {
-            Value::Array(items) => items.iter_mut().for_each(strip),
-            Value::Object(members) => {
-                members.remove("default");
-                members.values_mut().for_each(strip);
-            }
-            _ => {}
-        }
-    }
-    let mut schema = parse(schema)?;
-    strip(&mut schema);
-    Ok(schema.to_string())
-}
-
-/// Named types, which may be used before and within their definitions.
-#[derive(Default)]
-struct Names {
-    indexes: HashMap<String, usize>,
-    nodes: Vec<Option<Node>>,
-}
-
-impl Names {
-    fn node(&mut self, schema: &Schema) -> Node {
-        let definition = self.definition(schema);
-        let Some(name) = schema.name() else { return definition.unwrap_or(Node::Null) };
-        let index = *self.indexes.entry(name.fullname(None)).or_insert_with(|| {
-            self.nodes.push(None);
-            self.nodes.len() - 1
-        });
-        if definition.is_some() {
-            self.nodes[index] = definition;
-        }
-        Node::Named(index)
-    }
-
-    /// `None` for a mere reference.
-    fn definition(&mut self, schema: &Schema) -> Option<Node> {
-        let instant = |per_second, zoned| Node::Instant { per_second, zoned };
-        Some(match schema {
-            Schema::Ref { .. } => return None,
-            Schema::Null => Node::Null,
-            Schema::Boolean => Node::Boolean,
-            Schema::Int | Schema::Long => Node::Integer,
-            Schema::Float => Node::Float,
-            Schema::Double => Node::Double,
-            Schema::String | Schema::Uuid(UuidSchema::String) => Node::Text,
-            Schema::Bytes => Node::Bytes(None),
-            Schema::Fixed(fixed) => Node::Bytes(Some(fixed.size)),
-            Schema::Uuid(UuidSchema::Bytes) => Node::Uuid(None),
-            Schema::Uuid(UuidSchema::Fixed(fixed)) => Node::Uuid(Some(fixed.size)),
-            Schema::Decimal(decimal) => {
-                let size = if let InnerDecimalSchema::Fixed(fixed) = &decimal.inner { Some(fixed.size) } else { None };
-                Node::Decimal { size, scale: decimal.scale as i64 }
-            }
-            Schema::BigDecimal => Node::BigDecimal,
-            Schema::Date => Node::Date,
-            Schema::TimeMillis => Node::Time { per_second: MILLIS },
-            Schema::TimeMicros => Node::Time { per_second: MICROS },
-            Schema::TimestampMillis => instant(MILLIS, true),
-            Schema::TimestampMicros => instant(MICROS, true),
-            Schema::TimestampNanos => instant(NANOS_PER_SECOND, true),
-            Schema::LocalTimestampMillis => instant(MILLIS, false),
-            Schema::LocalTimestampMicros => instant(MICROS, false),
-            Schema::LocalTimestampNanos => instant(NANOS_PER_SECOND, false),
-            Schema::Duration(_) => Node::Duration,
-            Schema::Enum(choices) => Node::Enum(choices.symbols.clone()),
-            Schema::Array(array) => Node::Array(Box::new(self.node(&array.items))),
-            Schema::Map(map) => Node::Map(Box::new(self.node(&map.types))),
-            Schema::Union(union) => Node::Union(union.variants().iter().map(|branch| self.node(branch)).collect()),
-            Schema::Record(record) if record.name.fullname(None) == VARIABLE_DECIMAL => Node::VariableDecimal,
-            Schema::Record(record) => {
-                Node::Record(record.fields.iter().map(|field| (label(&field.name), self.node(&field.schema))).collect())
-            }
-        })
-    }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
+use serde_json::Value;
 use sluicebox_actors::endpoint::Endpoint;
 use sluicebox_actors::enrich::http::Remote;
 use sluicebox_actors::port::{HttpRequest, HttpResponse, PortResult, Unavailable};
@@ -28,6 +29,8 @@ pub struct Sources {
     pub main: String,
     /// By the name under which they are referred to.
     pub references: Vec<(String, String)>,
+    /// A rule of the schema has its producers encrypt fields, or whole messages.
+    pub is_encrypted: bool,
 }
 
 #[derive(Deserialize)]
@@ -36,6 +39,29 @@ struct Registered {
     #[serde(rename = "schemaType")]
     kind: Option<String>,
     references: Option<Vec<Reference>>,
+    subject: Option<String>,
+    #[serde(default, rename = "ruleSet")]
+    rules: Value,
+}
+
+impl Registered {
+    fn is_encrypted(&self) -> bool {
+        let mut rules = ["domainRules", "encodingRules"].iter().flat_map(|kind| self.rules[kind].as_array()).flatten();
+        rules.any(|rule| {
+            rule["disabled"] != true && matches!(rule["type"].as_str(), Some("ENCRYPT" | "ENCRYPT_PAYLOAD"))
+        })
+    }
+
+    /// Those that name no context lie in this schema's own. A subject names one as `:.context:subject`.
+    fn take_references(&mut self) -> Vec<Reference> {
+        let mut references = self.references.take().unwrap_or_default();
+        if let Some((context, _)) = self.subject.as_deref().and_then(|it| it.strip_prefix(":.")?.split_once(':')) {
+            for reference in references.iter_mut().filter(|reference| !reference.subject.starts_with(":.")) {
+                reference.subject = format!(":.{context}:{}", reference.subject);
+            }
+        }
+        references
+    }
 }
 
 #[derive(Deserialize)]
@@ -80,18 +106,32 @@ impl Client {
     }
 
     /// The inner error is the registry's word that a schema does not exist. Anything else may pass.
-    pub async fn sources(&self, id: SchemaId) -> PortResult<Result<Sources, Fault>> {
+    ///
+    /// Each context of a registry numbers its own schemas. Given a `subject`, the registry prefers the context in which
+    /// the id belongs to that subject.
+    pub async fn sources(&self, id: SchemaId, subject: Option<&str>) -> PortResult<Result<Sources, Fault>> {
         let by = match id {
             SchemaId::Guid(_) => "guids",
             SchemaId::Number(number) if i32::try_from(number).is_ok() => "ids",
             // A registry cannot parse such a path, and its answer would look like an outage that never ends.
             SchemaId::Number(_) => return Ok(Err("no registry has an id that large".into())),
         };
-        let Some(main) = self.registered(&format!("/schemas/{by}/{id}")).await? else {
+        let (path, mut main) = (format!("/schemas/{by}/{id}"), None);
+        if let (Some(subject), SchemaId::Number(_)) = (subject, id) {
+            let answer = self.answer(&format!("{path}?subject={}", utf8_percent_encode(subject, ENCODED))).await?;
+            // Producers may name their subjects otherwise, and a registry may then deny or refuse this one.
+            if !matches!(answer.status, 400 | 403 | 404 | 422) {
+                main = self.read(answer)?;
+            }
+        }
+        if main.is_none() {
+            main = self.registered(&path).await?;
+        }
+        let Some(mut main) = main else {
             return Ok(Err("the registry does not have it".into()));
         };
-        let mut sources = Sources { kind: main.kind, main: main.schema, references: Vec::new() };
-        let mut wanted = main.references.unwrap_or_default();
+        let (mut wanted, is_encrypted) = (main.take_references(), main.is_encrypted());
+        let mut sources = Sources { kind: main.kind, main: main.schema, references: Vec::new(), is_encrypted };
         while let Some(Reference { name, subject, version }) = wanted.pop() {
             if sources.references.iter().any(|(known, _)| *known == name) {
                 continue;
@@ -101,10 +141,10 @@ impl Client {
             }
             // Records outlive the subjects of their schemas.
             let path = format!("/subjects/{}/versions/{version}?deleted=true", utf8_percent_encode(&subject, ENCODED));
-            let Some(found) = self.registered(&path).await? else {
+            let Some(mut found) = self.registered(&path).await? else {
                 return Ok(Err(format!("the registry lacks version {version} of `{subject}`, which it refers to")));
             };
-            wanted.extend(found.references.into_iter().flatten());
+            wanted.extend(found.take_references());
             sources.references.push((name, found.schema));
         }
         Ok(Ok(sources))
@@ -116,10 +156,17 @@ impl Client {
     }
 
     async fn registered(&self, path: &str) -> PortResult<Option<Registered>> {
-        let trouble = |what: String| Unavailable(format!("{} {what}", self.origin));
+        self.read(self.answer(path).await?)
+    }
+
+    async fn answer(&self, path: &str) -> PortResult<HttpResponse> {
         let answer = tokio::time::timeout(PATIENCE, self.get(path)).await;
         let answer = answer.unwrap_or_else(|_| Err("no answer; check `url`".into()));
-        let HttpResponse { status, body, .. } = answer.map_err(|error| trouble(format!("fails: {error}")))?;
+        answer.map_err(|error| Unavailable(format!("{} fails: {error}", self.origin)))
+    }
+
+    fn read(&self, HttpResponse { status, body, .. }: HttpResponse) -> PortResult<Option<Registered>> {
+        let trouble = |what: String| Unavailable(format!("{} {what}", self.origin));
         let is_missing =
             || serde_json::from_slice(&body).is_ok_and(|no: Refusal| NOT_FOUND_CODES.contains(&no.error_code));
         match (status, serde_json::from_slice(&body)) {

@@ -1,13 +1,16 @@
 //! Confluent's framing: a schema id before the data or in a header, and the schema in a registry.
 
 mod avro;
+mod avro_schema;
 mod client;
+mod proto_files;
 mod proto_schema;
+mod proto_text;
 mod protobuf;
 mod transcode;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -24,6 +27,8 @@ use super::{Fault, Format, FormatSettings, Unframed};
 const MAX_SCHEMAS: usize = 1000;
 /// A schema never changes, but one that is missing may yet be imported.
 const ASK_AGAIN_AFTER: Duration = Duration::from_secs(10);
+const ENCRYPTED: &str = "its producers encrypt, and sluicebox cannot decrypt; to take encrypted fields as they are, \
+    set `keep_ciphertext = true` in `schema_registry`";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum SchemaId {
@@ -52,7 +57,7 @@ impl std::fmt::Display for SchemaId {
 }
 
 enum Schema {
-    Avro(avro::Plan),
+    Avro(avro_schema::Plan),
     Protobuf(proto_schema::Plan),
     Json(Option<Decimals>),
 }
@@ -60,7 +65,7 @@ enum Schema {
 impl Schema {
     fn compile(sources: &Sources) -> Result<Self, Fault> {
         match sources.kind.as_deref() {
-            None | Some("AVRO") => avro::Plan::compile(sources).map(Self::Avro),
+            None | Some("AVRO") => avro_schema::Plan::compile(sources).map(Self::Avro),
             Some("PROTOBUF") => proto_schema::Plan::compile(sources).map(Self::Protobuf),
             Some("JSON") => Ok(Self::Json(Decimals::in_json_schema(&parse(&sources.main)?))),
             Some(other) => Err(format!("its type `{other}` is not supported")),
@@ -89,37 +94,54 @@ type Lookup = Result<Arc<Schema>, (Fault, Instant)>;
 pub struct Registry {
     format: Format,
     plain_keys: bool,
+    keep_ciphertext: bool,
+    /// The Kafka topic, after which subjects are named.
+    pub topic: OnceLock<String>,
     client: Client,
     blockers: Blockers,
-    schemas: Mutex<HashMap<SchemaId, Lookup>>,
+    /// By `key` or `value` too, since their subjects may lie in different contexts.
+    schemas: Mutex<HashMap<(&'static str, SchemaId), Lookup>>,
 }
 
 impl Registry {
     pub fn of(settings: &FormatSettings, blockers: Blockers) -> Result<Option<Self>, Invalid> {
         let Some(registry) = &settings.schema_registry else { return Ok(None) };
-        let (format, plain_keys) = (settings.format, registry.plain_keys);
-        Ok(Some(Self { format, plain_keys, client: Client::new(registry)?, blockers, schemas: Mutex::default() }))
+        Ok(Some(Self {
+            format: settings.format,
+            plain_keys: registry.plain_keys,
+            keep_ciphertext: registry.keep_ciphertext,
+            topic: OnceLock::new(),
+            client: Client::new(registry)?,
+            blockers,
+            schemas: Mutex::default(),
+        }))
     }
 
-    async fn schema(&self, id: SchemaId) -> Result<Arc<Schema>, Fault> {
-        let known = self.schemas.lock().get(&id).cloned();
+    async fn schema(&self, part: &'static str, id: SchemaId) -> Result<Arc<Schema>, Fault> {
+        let known = self.schemas.lock().get(&(part, id)).cloned();
         let lookup = match known {
-            Some(Err((_, asked))) if asked.elapsed() >= ASK_AGAIN_AFTER => Box::pin(self.fetch(id)).await,
-            None => Box::pin(self.fetch(id)).await,
+            Some(Err((_, asked))) if asked.elapsed() >= ASK_AGAIN_AFTER => Box::pin(self.fetch(part, id)).await,
+            None => Box::pin(self.fetch(part, id)).await,
             Some(known) => known,
         };
         lookup.map_err(|(fault, _)| fault)
     }
 
-    async fn fetch(&self, id: SchemaId) -> Lookup {
-        let sources = self.blockers.persist("schema registry", || self.client.sources(id)).await;
-        let schema = sources.and_then(|sources| Schema::compile(&sources));
+    async fn fetch(&self, part: &'static str, id: SchemaId) -> Lookup {
+        let subject = self.topic.get().map(|topic| format!("{topic}-{part}"));
+        let sources = self.blockers.persist("schema registry", || self.client.sources(id, subject.as_deref())).await;
+        let schema = sources.and_then(|sources| {
+            if sources.is_encrypted && !self.keep_ciphertext {
+                return Err(ENCRYPTED.into());
+            }
+            Schema::compile(&sources)
+        });
         let lookup = schema.map(Arc::new).map_err(|fault| (fault, Instant::now()));
         let mut schemas = self.schemas.lock();
         if schemas.len() >= MAX_SCHEMAS {
             schemas.clear();
         }
-        schemas.insert(id, lookup.clone());
+        schemas.insert((part, id), lookup.clone());
         lookup
     }
 }
@@ -141,6 +163,11 @@ impl Session {
     pub fn new(registry: Arc<Registry>) -> Self {
         let part = |name, header| Part { name, header, latest: None };
         Self { registry, keys: part("key", "__key_schema_id"), values: part("value", "__value_schema_id") }
+    }
+
+    /// Lets a schema that was missing be asked for at once.
+    pub fn forget_failures(&self) {
+        self.registry.schemas.lock().retain(|_, lookup| lookup.is_ok());
     }
 
     pub async fn unframe(&mut self, message: &Message) -> Result<Unframed, Fault> {
@@ -182,7 +209,7 @@ impl Part {
         let explain = |fault| format!("cannot decode the {name} with schema {id}: {fault}");
         let (_, schema) = match &mut self.latest {
             Some(latest) if latest.0 == id => latest,
-            other => other.insert((id, registry.schema(id).await.map_err(explain)?)),
+            other => other.insert((id, registry.schema(name, id).await.map_err(explain)?)),
         };
         schema.decode(path, data).map(Some).map_err(explain)
     }

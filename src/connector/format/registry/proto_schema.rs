@@ -2,48 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use base64::prelude::{BASE64_STANDARD, Engine};
-use prost_reflect::prost::Message as _;
-use prost_reflect::prost_types::FileDescriptorProto;
-use prost_reflect::{FieldDescriptor, Kind, MessageDescriptor};
-use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
+use prost_reflect::{Cardinality, FieldDescriptor, Kind, MessageDescriptor};
 
-use super::Fault;
 use super::client::Sources;
 use super::transcode::{Input, label};
-
-const MAIN_FILE: &str = "sluicebox/main.proto";
-
-/// Imports that serializers take for granted and never register, besides `google/protobuf/*`.
-const BUILT_IN: &[(&str, &str)] = &[
-    (
-        "confluent/meta.proto",
-        r#"package confluent; import "google/protobuf/descriptor.proto";
-        message Rule { string name = 1; string doc = 2; string expr = 3; string sql = 4; }
-        message Meta { string doc = 1; map<string, string> params = 2; repeated string tags = 3; repeated Rule rules = 4; }
-        extend google.protobuf.FileOptions { Meta file_meta = 1088; }
-        extend google.protobuf.MessageOptions { Meta message_meta = 1088; }
-        extend google.protobuf.FieldOptions { Meta field_meta = 1088; }
-        extend google.protobuf.EnumOptions { Meta enum_meta = 1088; }
-        extend google.protobuf.EnumValueOptions { Meta enum_value_meta = 1088; }"#,
-    ),
-    (
-        "confluent/type/decimal.proto",
-        "package confluent.type; message Decimal { bytes value = 1; uint32 precision = 2; int32 scale = 3; }",
-    ),
-    ("google/type/date.proto", "package google.type; message Date { int32 year = 1; int32 month = 2; int32 day = 3; }"),
-    ("google/type/decimal.proto", "package google.type; message Decimal { string value = 1; }"),
-    ("google/type/latlng.proto", "package google.type; message LatLng { double latitude = 1; double longitude = 2; }"),
-    (
-        "google/type/money.proto",
-        "package google.type; message Money { string currency_code = 1; int64 units = 2; int32 nanos = 3; }",
-    ),
-    (
-        "google/type/timeofday.proto",
-        "package google.type;
-        message TimeOfDay { int32 hours = 1; int32 minutes = 2; int32 seconds = 3; int32 nanos = 4; }",
-    ),
-];
+use super::{Fault, proto_files};
 
 /// Messages refer to each other by their index in `messages`.
 #[derive(Default)]
@@ -112,15 +75,9 @@ pub enum Count {
 
 impl Plan {
     pub fn compile(sources: &Sources) -> Result<Self, Fault> {
-        let built_in = BUILT_IN.iter().map(|(name, text)| (name.to_string(), format!("syntax = \"proto3\"; {text}")));
-        let registered = sources.references.iter().cloned().chain([(MAIN_FILE.into(), sources.main.clone())]);
-        let mut files = ChainFileResolver::new();
-        files.add(GoogleFileResolver::new());
-        files.add(Files(built_in.chain(registered).collect()));
-        let mut compiler = protox::Compiler::with_file_resolver(files);
-        let pool = compiler.open_file(MAIN_FILE).map_err(|error| error.to_string())?.descriptor_pool();
+        let file = proto_files::compile(sources)?;
         let mut plan = Self { implies_entries: sources.main.contains("map<"), ..Self::default() };
-        for message in pool.get_file_by_name(MAIN_FILE).ok_or("it has no file")?.messages() {
+        for message in file.messages() {
             let index = plan.add(&message);
             plan.top.push(index);
         }
@@ -171,6 +128,7 @@ impl Plan {
         let count = match field {
             field if field.is_map() => Count::Map,
             field if field.is_list() => Count::List,
+            field if field.cardinality() == Cardinality::Required && !matches!(holds, Holds::Message(_)) => Count::One,
             field if field.supports_presence() => Count::Optional,
             _ => Count::One,
         };
@@ -193,17 +151,5 @@ fn form_of(message: &MessageDescriptor) -> Form {
         // Debezium's, which Confluent's converter declares inside the message that uses it.
         (_, "VariableScaleDecimal") => Form::Decimal { unscaled: 2, scale: 1 },
         _ => Form::Object,
-    }
-}
-
-struct Files(HashMap<String, String>);
-
-impl FileResolver for Files {
-    fn open_file(&self, name: &str) -> Result<File, protox::Error> {
-        let text = self.0.get(name).ok_or_else(|| protox::Error::file_not_found(name))?;
-        // Python's and .NET's serializers register a descriptor in base64, and some registries return it as it came.
-        let Ok(descriptor) = BASE64_STANDARD.decode(text) else { return File::from_source(name, text) };
-        let descriptor = FileDescriptorProto::decode(&descriptor[..]).map_err(protox::Error::new)?;
-        Ok(File::from_file_descriptor_proto(FileDescriptorProto { name: Some(name.into()), ..descriptor }))
     }
 }

@@ -19,6 +19,7 @@ use tokio::task::JoinHandle;
 use super::PubSubSettings;
 use super::pull::{Pull, Window, origin};
 use super::subscription::Subscription;
+use crate::connector::format::without_decoding_fault;
 
 const LARGEST_CHUNK: usize = 1000;
 
@@ -91,6 +92,10 @@ impl Source for PubSubSource {
         let task = tokio::spawn(forward(pull, held.clone(), self.window, sender));
         *self.latest.lock() = Some(Read { held, task });
         receiver
+    }
+
+    async fn decode_again(&self, message: Message) -> Message {
+        without_decoding_fault(message)
     }
 
     fn commit(&self, positions: &BTreeMap<Partition, Position>) {
