@@ -128,6 +128,9 @@ fn whole_file_fault(first: &[u8], next: Option<u8>, format: Format) -> Option<&'
     match first {
         [0x1f, 0x8b, ..] => Some("it is compressed with gzip; set `path = \"-\"` and pipe it through `zcat`"),
         _ if format == Format::Text => None,
+        _ if first.windows(3).any(|bytes| bytes == b"}\r{") => {
+            Some("its lines end in CR alone, not in LF or CRLF; convert it with `tr '\\r' '\\n'`")
+        }
         b"{" if next == Some(b'"') => Some("its JSON is spread over lines, not JSON Lines; convert it with `jq -c .`"),
         b"[" if matches!(next, Some(b'{' | b']')) => Some(ARRAY),
         [b'[', items @ ..] if items.trim_ascii_start().starts_with(b"{") => {

@@ -84,6 +84,7 @@ fn a_file_that_is_not_made_of_lines_gets_one_error_with_the_way_out() {
         (b"\xef\xbb\xbf\r\n[{\"id\":1},\r\n{\"id\":2}]", "JSON array, not JSON Lines"),
         (b"[{\"id\":1},{\"id\":2}]\n", "JSON array, not JSON Lines"),
         (b"{\n  \"id\": 1\n}\n", "jq -c ."),
+        (b"{\"id\":1}\r{\"id\":2}\r", "CR alone"),
         (b"\x1f\x8b\x08\0\n{}\n", "gzip"),
     ] {
         let run = run(input);
