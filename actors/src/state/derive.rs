@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 use super::Body;
 use super::effects::{Circuit, Standing};
 use super::index::Cause;
-use super::job::{Job, Status};
+use super::job::{Attempt, Job, Status};
 use super::results::{CallFailure, FailureKind, Reason, SavedItem, SavedResult, renewal_due_ms};
 use super::transition::Context;
 use crate::rules::call::Call;
@@ -123,6 +123,10 @@ impl<'a> Derivation<'a> {
             let (call, bit) = (&*rules.calls[index], 1 << index);
             let saved = body.result(&call.name);
             if any_of(&call.after, open) {
+                // An answer that the job has inherited may still match, once the calls before this one have theirs.
+                let answered =
+                    |attempt: &&Attempt| attempt.call == index && matches!(attempt.status, Status::Answered(..));
+                self.needs.inputs.extend(self.job.calls.attempts.iter().filter(answered).map(|attempt| attempt.input));
                 open |= bit;
                 continue;
             }

@@ -62,6 +62,10 @@ impl Queue {
         self.parked().end < self.numbers.end
     }
 
+    pub(super) fn has_running_calls(&self) -> bool {
+        self.jobs.iter().any(|job| job.calls.running > 0)
+    }
+
     /// Whether the newest job has a place in the budget, which it keeps until all are finished or parked.
     pub fn holds_id(&self) -> bool {
         self.jobs.back().is_some_and(|newest| !newest.admission.ids.is_empty())

@@ -245,15 +245,16 @@ impl Transition<'_> {
         new.refreshes |= old.refreshes;
         new.calls.attempts = std::mem::take(&mut old.calls.attempts);
         new.calls.running = old.calls.running;
+        // An attempt that goes on must keep its request, since it keeps its `Idempotency-Key`.
+        if old.action == Action::Update {
+            new.calls.triggers = self.triggers(old, new);
+        }
         if old.delivery.is_rerun() {
             return;
         }
         new.is_news |= old.is_news;
         new.queued_ms = old.queued_ms;
         new.since_ms = new.since_ms.min(old.since_ms);
-        if old.action == Action::Update {
-            new.calls.triggers = self.triggers(old, new);
-        }
     }
 
     /// For each call, the latest change of its input up to `new`.

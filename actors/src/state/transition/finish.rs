@@ -173,7 +173,13 @@ impl Transition<'_> {
     }
 
     fn with_row(&self, job: &Job, mut verdict: Verdict, derived: &Derived) -> Verdict {
-        let is_change = matches!(verdict.outcome, Outcome::Changed | Outcome::Cleared);
+        let is_change = match verdict.outcome {
+            // A backfill finds a key that is cleared already.
+            Outcome::Cleared if job.delivery.is_background() => {
+                verdict.diff.as_ref().is_some_and(|diff| diff.changes_values)
+            }
+            outcome => matches!(outcome, Outcome::Changed | Outcome::Cleared),
+        };
         if verdict.failure.is_none() && (self.emits_all(job) || (self.rules.context.has_sinks && is_change)) {
             let scope = Scope { results: &derived.values, ..self.scope(&job.record, job.previous.as_deref()) };
             match self.rules.row(&scope) {
@@ -439,7 +445,9 @@ impl Transition<'_> {
                     .map(|origin| LetterOp::Remove { key: key.clone(), origin }),
             );
         }
+        let is_late_death = job.is_late && job.delivery != Delivery::Redrive && failure.is_some();
         match failure {
+            Some(_) if is_late_death && !self.takes_late_letter(job) => {}
             Some(Failure { cause, .. }) => {
                 let letter = Box::new(DeadLetter { key, cause, message: job.record.to_message() });
                 letters.push(match job.delivery {
@@ -457,6 +465,21 @@ impl Transition<'_> {
             None => {}
         }
         self.commit().letters.append(&mut letters);
+    }
+
+    /// Whether a late record that dies gets a letter. A replayed one had its own the first time, which a success or a
+    /// tombstone may have removed since. Under coalescing it can only be the key's one letter.
+    fn takes_late_letter(&mut self, job: &Job) -> bool {
+        let is_limited = self.rules.coalesces && !self.context.key.is_keyless();
+        let body = &mut self.state.body;
+        if job.delivery == Delivery::Replay || (is_limited && body.letter.is_some()) {
+            return false;
+        }
+        if is_limited {
+            body.letter = Some(job.record.message.origin);
+            self.state.unsaved.body = true;
+        }
+        true
     }
 
     #[inline]

@@ -13,11 +13,15 @@ use crate::state::write::Op;
 use crate::state::{Body, Cursor, Erasure, Wait};
 
 impl Transition<'_> {
-    /// Runs the key's saved record again. If records are pending, the newest of them does that work.
+    /// Runs the key's saved record again. If that record is still pending, its own job does the work.
     pub(super) fn rerun(&mut self, delivery: Delivery, mut admission: Admission) {
         let (state, now_ms) = (&mut *self.state, self.context.now_ms);
         let is_backfill = delivery == Delivery::Backfill;
-        if let Some(newest) = state.queue.back_mut().filter(|_| delivery != Delivery::Renewal) {
+        let mut is_due = state.queue.is_empty() || delivery != Delivery::Renewal;
+        // A late record, and one that is dead on arrival, change nothing of the key.
+        let is_accepted = |job: &&mut Job| !job.is_late && !matches!(job.action, Action::Dead(_));
+        if is_due && let Some(newest) = state.queue.back_mut().filter(is_accepted) {
+            is_due = false;
             newest.rewrites = true;
             newest.refreshes |= !is_backfill;
             newest.backfills |= is_backfill;
@@ -32,12 +36,12 @@ impl Transition<'_> {
                     .for_each(|retries| retries.due_ms = now_ms);
             }
         }
-        let is_idle = state.queue.is_empty() && !self.context.key.is_keyless();
+        is_due &= !self.context.key.is_keyless();
         let latest = state
             .accepted
             .latest
             .clone()
-            .filter(|_| is_idle && !(delivery.is_background() && state.has_expired_by(now_ms)));
+            .filter(|_| is_due && !(delivery.is_background() && state.has_expired_by(now_ms)));
         let Some(record) = latest else {
             self.state.remember(Event::Rerun(delivery, admission.clone().without_ids()), false, true);
             self.end_backfill(is_backfill);
@@ -52,9 +56,11 @@ impl Transition<'_> {
         // The same after a crash, and another once a result is newer.
         let newest_ms = self.state.body.results.iter().map(|saved| saved.at_ms).max().unwrap_or_default();
         job.salt ^= if delivery.is_background() { self.rules.digest ^ newest_ms as u64 } else { 0 };
+        if self.state.queue.is_empty() {
+            self.state.is_admitted = delivery.is_background();
+        }
         self.state.queue.number(&mut job);
         self.state.queue.put(job);
-        self.state.is_admitted = delivery.is_background();
         self.advance();
     }
 
