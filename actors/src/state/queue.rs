@@ -62,6 +62,12 @@ impl Queue {
         self.parked().end < self.numbers.end
     }
 
+    /// Whether a job that is not parked stands for something that nothing else remembers. Only the two ends can.
+    pub(super) fn must_be_parked(&self) -> bool {
+        let ends = [self.parked().end, self.numbers.end.wrapping_sub(1)];
+        ends.into_iter().any(|number| self.get(number).is_some_and(|job| job.admission.is_released))
+    }
+
     pub(super) fn has_running_calls(&self) -> bool {
         self.jobs.iter().any(|job| job.calls.running > 0)
     }

@@ -228,10 +228,16 @@ impl Transition<'_> {
         let (Some(mut old), Some(mut new)) = (queue.take(number), queue.take(number + 1)) else { return false };
         let was_parked = queue.is_parked(&old);
         queue.replace(&old, &mut new);
+        // A refresh leaves the store's queue of repairs now, so the record that takes it over must be stored with that.
+        let takes_repair = old.delivery.is_rerun() && old.admission.repair.is_some();
+        if takes_repair {
+            self.state.remember(old.to_event(), false, true);
+            self.save_now();
+        }
         self.inherit(&mut old, &mut new);
         self.end_superseded(&mut old);
         // Each record that is replaced would otherwise keep its place in the budget until the last one is finished.
-        new.admission.is_released |= was_parked;
+        new.admission.is_released |= was_parked || takes_repair;
         new.has_replaced = true;
         self.state.queue.put(new);
         self.state.unsaved.head |= was_parked;

@@ -35,7 +35,7 @@ impl Transition<'_> {
                 || !queue.parked().is_empty()
                 || last.has_replaced
                 || self.rules.has_immediate_writes();
-            if is_due || last.admission.is_released {
+            if is_due || queue.must_be_parked() {
                 self.park();
             }
         }
@@ -44,10 +44,9 @@ impl Transition<'_> {
 
     pub(super) fn park(&mut self) {
         let queue = &self.state.queue;
-        let is_released = queue.get(queue.numbers().end.wrapping_sub(1)).is_some_and(|last| last.admission.is_released);
         let may_park = match self.context.conditions.parking() {
             Parking::Allowed => true,
-            Parking::Full => is_released,
+            Parking::Full => queue.must_be_parked(),
             Parking::Never => false,
         };
         if !may_park || !queue.has_unparked() {

@@ -22,6 +22,8 @@ impl Transition<'_> {
         let is_accepted = |job: &&mut Job| !job.is_late && !matches!(job.action, Action::Dead(_));
         if is_due && let Some(newest) = state.queue.back_mut().filter(is_accepted) {
             is_due = false;
+            // It is parked even at `max_pending`, since nothing else will remember the request.
+            newest.admission.is_released = true;
             newest.rewrites = true;
             newest.refreshes |= !is_backfill;
             newest.backfills |= is_backfill;
