@@ -14,6 +14,8 @@ use crate::rules::spec::RulesSpec;
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
     pub name: String,
+    /// What this process is called among the pipeline's instances.
+    pub instance_name: String,
     /// An expression. Without it, the key is the message's own.
     pub key: Option<String>,
     /// An expression: a number or a time that orders a key's records, in place of offsets and timestamps.

@@ -23,7 +23,16 @@ groups:
         annotations:
           summary: "The gate of {{ $labels.job }} has been {{ $labels.state }} for half an hour."
 
+      # Set the limit above the rules' longest wait: ten times a `debounce`.
       - alert: SluiceboxStale
+        expr: max by (job) (sluicebox_staleness_seconds) > 300
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A change has waited five minutes for {{ $labels.job }} to bring it to Redis."
+          description: "`sluicebox ctl status` shows what is pending and why, and `sluicebox ctl keys --pending` the keys."
+
+      - alert: SluiceboxSlow
         expr: histogram_quantile(0.99, sum by (job, le) (rate(sluicebox_freshness_seconds_bucket[5m]))) > 60
         for: 15m
         labels: { severity: warning }

@@ -15,15 +15,22 @@ pub struct Failure {
     pub status: StatusCode,
     /// What is wrong, and what to do about it.
     pub error: String,
+    /// The line of the body where the mistake is, for rules in TOML.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<usize>,
 }
 
 impl Failure {
     pub fn new(status: StatusCode, error: impl Into<String>) -> Self {
-        Self { status, error: error.into() }
+        Self { status, error: error.into(), line: None }
     }
 
     pub fn bad_request(error: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, error)
+    }
+
+    pub fn invalid(error: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNPROCESSABLE_ENTITY, error)
     }
 
     pub fn unavailable(error: impl Into<String>) -> Self {
@@ -41,7 +48,7 @@ impl Failure {
 
 impl From<Invalid> for Failure {
     fn from(invalid: Invalid) -> Self {
-        Self::new(StatusCode::UNPROCESSABLE_ENTITY, describe(&invalid))
+        Self::invalid(describe(&invalid))
     }
 }
 

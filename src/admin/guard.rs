@@ -17,12 +17,13 @@ pub enum Access {
     Write,
 }
 
-pub fn admit(settings: &AdminSection, access: Access, headers: &HeaderMap) -> Result<(), Failure> {
+/// Tells what the caller may do, if that is at least `access`.
+pub fn admit(settings: &AdminSection, access: Access, headers: &HeaderMap) -> Result<Access, Failure> {
     let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     match &settings.token {
-        _ if access == Access::Open => Ok(()),
+        _ if access == Access::Open => Ok(Access::Open),
         Some(token) => check_token(token, settings.read_token.as_ref(), access, text(header::AUTHORIZATION.as_str())),
-        None => check_site(text).map_err(|error| Failure::new(StatusCode::FORBIDDEN, error)),
+        None => check_site(text).map(|()| Access::Write).map_err(|error| Failure::new(StatusCode::FORBIDDEN, error)),
     }
 }
 
@@ -31,12 +32,13 @@ fn check_token(
     read_token: Option<&Secret>,
     access: Access,
     authorization: Option<&str>,
-) -> Result<(), Failure> {
+) -> Result<Access, Failure> {
     let given = authorization.and_then(|value| value.split_once(' '));
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, given)| given.trim());
     let is = |secret: &Secret| given.is_some_and(|given| given.as_bytes().ct_eq(secret.expose().as_bytes()).into());
     match (is(token), read_token.is_some_and(is), access) {
-        (true, _, _) | (_, true, Access::Read) => Ok(()),
+        (true, _, _) => Ok(Access::Write),
+        (_, true, Access::Read) => Ok(Access::Read),
         (_, true, _) => Err(Failure::new(StatusCode::FORBIDDEN, "this token can only read")),
         _ => Err(Failure::new(StatusCode::UNAUTHORIZED, "send the admin token as `Authorization: Bearer TOKEN`")),
     }

@@ -17,7 +17,7 @@ use actix_web::middleware::DefaultHeaders;
 use actix_web::{App, HttpServer, web};
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::pipeline::Pipeline;
-use sluicebox_actors::view::{Role, Status};
+use sluicebox_actors::view::{PipelineStatus, Role, Status};
 
 use self::failure::Failure;
 use self::route::Route;
@@ -46,6 +46,12 @@ impl Instance {
             },
             blocked: self.blockers.list(),
             ..Status::default()
+        })
+    }
+
+    fn whole_status(&self) -> PipelineStatus {
+        self.pipeline.get().map(Pipeline::whole_status).unwrap_or_else(|| {
+            PipelineStatus::before_start(self.status(), &self.config.settings().instance_name, chrono::Utc::now())
         })
     }
 

@@ -11,17 +11,19 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sluicebox_actors::pipeline::Pipeline;
+use sluicebox_actors::pipeline::{Error, Pipeline};
 use sluicebox_actors::rules::spec::RulesSpec;
 use sluicebox_actors::view::Queued;
 
 use super::Instance;
 use super::failure::Failure;
 use super::guard::{Access, admit};
-use crate::config::document::{read_text, typed};
+use crate::config::document::{ConfigError, parse_toml, read_text, typed};
 use crate::config::parse_rules;
 
 const MAX_BODY_BYTES: usize = 1 << 20;
+/// What errors call the text of a request.
+const BODY: &str = "body";
 
 type Handler = dyn Fn(Access, Arc<Instance>, HttpRequest, web::Payload) -> LocalBoxFuture<'static, HttpResponse>;
 
@@ -44,6 +46,8 @@ pub struct Call<B = (), Q = NoQuery> {
     pub instance: Arc<Instance>,
     /// The path's `{key}`, decoded.
     pub key: String,
+    /// What the caller may do.
+    pub granted: Access,
     pub body: B,
     pub query: Q,
 }
@@ -91,7 +95,7 @@ async fn read<B: Body, Q: DeserializeOwned>(
     request: &HttpRequest,
     payload: web::Payload,
 ) -> Result<Call<B, Q>, Failure> {
-    admit(&instance.admin(), access, request.headers())?;
+    let granted = admit(&instance.admin(), access, request.headers())?;
     let query = if access == Access::Open { "" } else { request.query_string() };
     let query = web::Query::<Q>::from_query(query).map_err(|error| Failure::bad_request(error.to_string()))?;
     // From the path as it was sent: the router's copy is partly decoded already.
@@ -101,7 +105,7 @@ async fn read<B: Body, Q: DeserializeOwned>(
     let bytes = payload.to_bytes_limited(MAX_BODY_BYTES).await.map_err(too_large)?;
     let bytes = bytes.map_err(|error| Failure::bad_request(error.to_string()))?;
     let text = read_text(&bytes[..]).map_err(|error| Failure::bad_request(format!("the body: {error}")))?;
-    Ok(Call { instance, key: key.into(), body: B::parse(&text)?, query: query.into_inner() })
+    Ok(Call { instance, key: key.into(), granted, body: B::parse(&text)?, query: query.into_inner() })
 }
 
 /// Read whatever the request's content type says, since `curl -d` calls everything a form.
@@ -119,6 +123,18 @@ pub struct Json<T>(pub T);
 
 /// A request that is stored, and that every instance carries out shortly.
 pub struct Accepted<T>(pub T);
+
+/// A reply that is [`Accepted`] until its request is done.
+pub struct Progress<T> {
+    pub is_done: bool,
+    pub reply: T,
+}
+
+/// Rules in JSON or TOML, with the text that they came in.
+pub struct RulesText {
+    pub rules: RulesSpec,
+    text: String,
+}
 
 /// A reply that is not JSON: its content type, and its text.
 pub struct Text(pub &'static str, pub String);
@@ -159,16 +175,36 @@ impl<B: Body> Body for Option<B> {
     }
 }
 
-impl Body for RulesSpec {
+impl Body for RulesText {
     fn parse(text: &str) -> Result<Self, Failure> {
-        parse_rules("body", text).map_err(|error| Failure::new(StatusCode::UNPROCESSABLE_ENTITY, error.0))
+        let failure = |error: ConfigError| Failure { line: line_of(&error.0), ..Failure::invalid(error.0) };
+        Ok(Self { rules: parse_rules(BODY, text).map_err(failure)?, text: text.into() })
     }
 
     fn describe(schemas: &mut SchemaGenerator) -> Value {
-        let mut body = <Json<Self> as Body>::describe(schemas);
+        let mut body = <Json<RulesSpec> as Body>::describe(schemas);
         body["content"]["application/toml"] = json!({"schema": {"type": "string"}});
         body
     }
+}
+
+impl RulesText {
+    /// Adds the line to a mistake that showed only when the rules were compiled.
+    pub fn locate(&self, error: Error) -> Failure {
+        let (Error::Invalid(invalid), Ok((root, lines))) = (&error, parse_toml(BODY, &self.text)) else {
+            return error.into();
+        };
+        // The text may or may not have its rules under `rules`.
+        let section = ["rules".to_string()];
+        let inner = invalid.path.strip_prefix(&section).unwrap_or(&invalid.path);
+        let path = if root.get("rules").is_some() { [&section, inner].concat() } else { inner.into() };
+        Failure { line: line_of(&lines.place(&path)), ..error.into() }
+    }
+}
+
+/// From a text that starts with `body:LINE`.
+fn line_of(place: &str) -> Option<usize> {
+    place.strip_prefix(BODY)?.split(':').nth(1)?.parse().ok()
 }
 
 impl<T: Serialize + JsonSchema> Reply for Json<T> {
@@ -191,13 +227,23 @@ impl<T: Serialize + JsonSchema> Reply for Accepted<T> {
     }
 }
 
-impl Reply for Queued {
+impl<T: Serialize + JsonSchema> Reply for Progress<T> {
     fn into_response(self) -> HttpResponse {
-        if self.done { Json(self).into_response() } else { Accepted(self).into_response() }
+        if self.is_done { Json(self.reply).into_response() } else { Accepted(self.reply).into_response() }
     }
 
     fn describe(schemas: &mut SchemaGenerator) -> Value {
-        json!({"200": <Json<Self> as Reply>::describe(schemas)["200"], "202": Accepted::<Self>::describe(schemas)["202"]})
+        json!({"200": <Json<T> as Reply>::describe(schemas)["200"], "202": Accepted::<T>::describe(schemas)["202"]})
+    }
+}
+
+impl Reply for Queued {
+    fn into_response(self) -> HttpResponse {
+        Progress { is_done: self.done, reply: self }.into_response()
+    }
+
+    fn describe(schemas: &mut SchemaGenerator) -> Value {
+        Progress::<Self>::describe(schemas)
     }
 }
 

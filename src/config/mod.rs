@@ -82,7 +82,8 @@ impl Config {
     pub fn settings(&self) -> Settings {
         let single = self.scale == Scale::Single;
         let keyless_only = !single && self.sections.source.topic().is_none();
-        Settings { single, keyless_only, ..settings(&self.sections) }
+        let instance_name = format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
+        Settings { single, keyless_only, instance_name, ..settings(&self.sections) }
     }
 }
 

@@ -28,7 +28,7 @@ fn every_route_but_the_probes_and_the_dashboard_wants_its_token() {
 
     let description = call("GET", "/openapi.json", "Bearer peek").ok();
     let paths = description["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 16);
+    assert_eq!(paths.len(), 22);
     for (path, methods) in paths {
         let is_open = ["/healthz", "/readyz", "/", "/assets/{key}"].contains(&path.as_str());
         let path = &path.replace("{key}", "main.js");
@@ -100,6 +100,16 @@ fn a_wrong_request_gets_a_json_error_and_changes_nothing() {
         ("GET", "/dead-letters?after=soon", "", 400, "`after`"),
         ("DELETE", "/dead-letters?id=1-0", "", 400, "`id`"),
         ("DELETE", "/dead-letters", "{}", 422, "`ids` is missing"),
+        ("DELETE", "/dead-letters?cause=", "", 422, "every letter"),
+        ("DELETE", "/dead-letters?until=now", "", 400, "`until`"),
+        ("DELETE", "/dead-letters?key=a", r#"{"key": "b"}"#, 400, "only one"),
+        ("DELETE", "/keys/a?key=b", "", 400, "`-`"),
+        ("POST", "/keys/a/abandon?offset=1", "", 400, "both"),
+        ("GET", "/keys?limit=1001", "", 400, "limit"),
+        ("GET", "/spend?days=0", "", 400, "days"),
+        ("GET", "/backfill", "", 404, "no backfill"),
+        ("POST", "/backfill?dryrun", "", 400, "dry_run"),
+        ("GET", "/rules/diff?from=7", "", 404, "version 7"),
         ("POST", "/replay", r#"{"from": "latest"}"#, 422, "`earliest`"),
         ("POST", "/replay", r#"{"from": "earliest"}"#, 409, ""),
     ] {
@@ -123,6 +133,8 @@ fn a_key_may_hold_any_characters() {
         sluicebox.feed(&record(key, value));
         let path = format!("/keys/{}", utf8_percent_encode(key, NON_ALPHANUMERIC));
         eventually_eq(|| sluicebox.call("GET", &path, "").json()["previous"].to_string(), record(key, value));
+        let in_query = path.replace("/keys/", "/keys/-?key=");
+        assert_eq!(sluicebox.get(&in_query)["key"], key);
     }
     for path in ["/keys//refresh", "/keys/a%2Frefresh/refresh"] {
         assert_eq!(sluicebox.call("POST", path, "").ok()["count"], 1);

@@ -33,7 +33,18 @@ fn every_route_has_its_command() {
     colors.topic.send("nor this");
     eventually_eq(|| ["changed", "dead"].map(|outcome| instance.count(outcome)), [1, 2]);
 
+    eventually_eq(|| instance.status()["totals"].is_object(), true);
     says(ctl(&["status"]), &["gate ENABLED", "1 changed, 2 dead", "square math up 1", "PARTITION OFFSET LAG"]);
+    says(ctl(&["status"]), &["coalescing off, because", "staleness seconds", "pending keys 0", "INSTANCE ROLE"]);
+    says(ctl(&["spend"]), &["DAY CALL REQUESTS", "square 1 0"]);
+    says(ctl(&["keys", "a/"]), &["a/b 0"]);
+    says(ctl(&["keys", "--pending"]), &["no keys"]);
+    says(ctl(&["causes"]), &["COUNT CAUSE"]);
+    says(ctl(&["backfill", "--dry-run"]), &["keys 1", "requests none"]);
+    says(ctl(&["backfill"]), &["counting"]);
+    eventually_eq(|| instance.get("/backfill")["state"].clone(), "done");
+    says(ctl(&["backfill", "status"]), &["done: 1 of 1 keys"]);
+    assert!(ctl(&["backfill", "cancel"]).exits(1).stderr().contains("no backfill is under way"));
     let status: Value = serde_json::from_str(&says(ctl(&["status", "--json"]), &[])).unwrap();
     assert_eq!(status["records"]["dead"], 2);
     says(ctl(&["explain", "a/b"]), &["123456789012345678901234567890", "\"9\"", "color:a/b:square"]);
@@ -51,6 +62,8 @@ fn every_route_has_its_command() {
     says(ctl(&["redrive", "--all"]), &[": 1"]);
     eventually_eq(|| instance.count("dead"), 3);
     ctl(&["discard"]).exits(2);
+    ctl(&["discard", "--all", "--cause", "JSON"]).exits(2);
+    says(ctl(&["discard", "--cause", "no such cause"]), &["done: 0"]);
     says(ctl(&["discard", "--all"]), &["done: 1"]);
     says(ctl(&["dead-letters"]), &["no dead letters"]);
 
@@ -60,12 +73,41 @@ fn every_route_has_its_command() {
         &["would call: square.", "POST /cube"],
     );
     says(ctl(&["rules", "set", "new.toml"]).file("new.toml", &rules), &["version 2"]);
-    says(ctl(&["rules", "rollback"]), &["version 3"]);
+    says(ctl(&["rules", "diff", "1"]), &["-path = \"/square\"", "+path = \"/cube\""]);
+    assert!(ctl(&["rules", "rollback", "--if-version", "1"]).exits(1).stderr().contains("409"));
+    says(ctl(&["rules", "rollback", "1", "--if-version", "2"]), &["version 3", "No key remains"]);
     says(ctl(&["rules", "history"]), &["rollback"]);
     says(ctl(&["replay", "earliest"]), &["ok"]);
     for (command, text) in [("health", "ok"), ("ready", "ok"), ("metrics", "sluicebox_keys "), ("openapi", "3.1.0")] {
         says(ctl(&[command]), &[text]);
     }
+}
+
+#[test]
+fn a_pending_record_and_a_failed_refresh_are_shown() {
+    let colors = Colors::enabled(1);
+    let instance = colors.start();
+    let ctl = |arguments: &[&str]| ctl(&instance, arguments);
+    colors.send("red", 3);
+    eventually_eq(|| colors.stored("red"), "9 True");
+    colors.api.answer(|_| Answer::status(404));
+    // It fails, or on a slow machine is only queued.
+    ctl(&["refresh", "red"]).start().wait();
+    eventually_eq(|| instance.get("/keys/red")["refresh_error"].is_string(), true);
+    says(ctl(&["explain", "red"]), &["refresh failed", "404", "color:red:square - 9"]);
+
+    colors.api.answer(|_| Answer { body: "out of ink".into(), ..Answer::status(500) });
+    (5..8).for_each(|value| colors.send("red", value));
+    eventually_eq(|| instance.get("/keys/red")["unfinished"].clone(), 3);
+    eventually_eq(|| instance.get("/keys/red")["pending"]["last_error"].is_string(), true);
+    eventually_eq(|| instance.status()["pending"]["keys"].clone(), 1);
+    says(ctl(&["explain", "red"]), &[r#"pending record {"color":"red","value":5}"#, "out of ink"]);
+    says(ctl(&["status"]), &["pending keys 1", "WAITS CALL KEYS"]);
+    says(ctl(&["keys", "--pending"]), &["red "]);
+
+    says(ctl(&["abandon", "red"]), &["ok"]);
+    eventually_eq(|| (instance.dead_letters().len(), instance.status()["pending"]["keys"].clone()), (3, 0.into()));
+    says(ctl(&["dead-letters", "--key", "red", "--cause", "out of ink"]), &["abandoned by an operator"]);
 }
 
 #[test]

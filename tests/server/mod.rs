@@ -1,6 +1,7 @@
 //! The built binary, as its users meet it.
 
 mod admin;
+mod backfill;
 mod before_deploying;
 mod calls;
 mod colors;
@@ -11,9 +12,11 @@ mod endpoints;
 mod examples;
 mod files;
 mod https;
+mod letters;
 mod live_rules;
 mod manual;
 mod proxies;
 mod repairs;
 mod secrets;
 mod start_up;
+mod whole_pipeline;

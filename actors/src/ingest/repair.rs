@@ -8,7 +8,7 @@ use actix::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::Ingest;
-use crate::port::{DeadLetter, KeyCommit, KeyName, Partition, PortResult, Transaction};
+use crate::port::{DeadLetter, KeyCommit, KeyName, Offset, Partition, PortResult, Transaction};
 use crate::rules::input::Delivery;
 use crate::services::Services;
 use crate::state::effects::{Admission, Event};
@@ -35,8 +35,16 @@ pub enum Task {
     Abandon(KeyName),
     /// For a key that has no stored state yet. Every partition gets one, and only an owner that holds the key acts.
     AbandonIfLive(KeyName),
+    /// Only if the key's latest record is still the one at this place.
+    AbandonUpTo(KeyName, Partition, Offset),
     /// The id of an entry of the dead-letter stream.
     Redrive(String),
+}
+
+impl Repair {
+    pub fn to_text(&self) -> String {
+        serde_json::json!(self).to_string()
+    }
 }
 
 enum Fetched {
@@ -44,6 +52,7 @@ enum Fetched {
     Refresh(KeyName),
     Abandon(KeyName),
     AbandonIfLive(KeyName),
+    AbandonUpTo(KeyName, Partition, Offset),
     Redrive(Box<DeadLetter>),
 }
 
@@ -62,6 +71,9 @@ async fn fetch(
             Ok(Task::Refresh(key)) => fetched.push((text, Fetched::Refresh(key))),
             Ok(Task::Abandon(key)) => fetched.push((text, Fetched::Abandon(key))),
             Ok(Task::AbandonIfLive(key)) => fetched.push((text, Fetched::AbandonIfLive(key))),
+            Ok(Task::AbandonUpTo(key, partition, offset)) => {
+                fetched.push((text, Fetched::AbandonUpTo(key, partition, offset)))
+            }
             Ok(Task::Redrive(_)) if room == 0 || under_way.len() + fetched.len() >= MAX_REPAIRS => {}
             Ok(Task::Redrive(entry)) => match services.store.dead_letter(&entry).await? {
                 Some(letter) => {
@@ -111,6 +123,8 @@ impl Ingest {
                     Fetched::Abandon(key) | Fetched::AbandonIfLive(key) => {
                         session.route_repair(key, entry, 0, Event::Abandon)
                     }
+                    Fetched::AbandonUpTo(key, partition, offset) => session
+                        .route_repair(key, entry, 0, |admission| Event::AbandonUpTo(partition, offset, admission)),
                     Fetched::Redrive(letter) => {
                         let (origin, letter_key) = (letter.origin(), letter.key.map(Box::new));
                         let (key, input) = session.ruleset.rules.admit(letter.message, Delivery::Redrive);

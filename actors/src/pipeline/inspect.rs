@@ -1,21 +1,20 @@
 //! The handle's questions, which change nothing.
 
-use std::ops::ControlFlow;
-
 use super::repair::key_name;
-use super::{Error, Pipeline};
+use super::{Error, Pipeline, Selection};
 use crate::flow::gate::Gate;
 use crate::ingest::{InspectKey, LiveKey};
 use crate::live::ruleset::LiveCall;
-use crate::port::{DeadLetter, KeyName};
+use crate::port::{KeyName, Target};
 use crate::state::effects::{Calm, Outcome};
 use crate::state::stored::{Damage, decode_job};
 use crate::state::{Context, KeyState, transition};
-use crate::status::explain::{explain, position};
-use crate::status::view::{CallStatus, DeadLetterPage, DeadLetterView, Explanation, RulesView, Status};
+use crate::status::explain::{escape, explain, write_name};
+use crate::status::view::{CallStatus, Explanation, RulesView, Status, StoredValue, WriteName};
 
-/// Letters are read whole, and each may be as large as a record.
-const LETTERS_PER_READ: usize = 50;
+/// How many of a key's values an explanation shows, and how much of each.
+const VALUES_READ: usize = 100;
+const VALUE_BYTES: usize = 1000;
 
 impl Pipeline {
     pub fn status(&self) -> Status {
@@ -41,19 +40,13 @@ impl Pipeline {
     fn call_status(&self, live: &LiveCall) -> CallStatus {
         let (metrics, (in_flight, concurrency)) =
             (&live.metrics, self.services.endpoints[live.endpoint].limiter.load());
-        let avoided = [
-            ("unchanged", &metrics.unchanged),
-            ("when", &metrics.ruled_out),
-            ("cache", &metrics.cached),
-            ("batch", &metrics.batched),
-        ];
         CallStatus {
             endpoint: live.call.endpoint.clone(),
             health: live.breaker.health(),
             cost: metrics.cost.get(),
             made: metrics.succeeded.get() + metrics.failed.get(),
             failed: metrics.failed.get(),
-            avoided: avoided.into_iter().map(|(reason, counter)| (reason, counter.get())).collect(),
+            avoided: metrics.avoided().collect(),
             in_flight,
             concurrency,
             last_error: live.breaker.last_error(),
@@ -112,45 +105,44 @@ impl Pipeline {
         Ok(explanation)
     }
 
-    /// A page ends early once it holds `limits.max_buffer` of records.
-    pub async fn dead_letters(&self, after: Option<&str>, limit: usize) -> Result<DeadLetterPage, Error> {
-        let (mut letters, mut room, mut has_more) =
-            (Vec::new(), self.services.settings.limits.max_buffer.as_u64(), false);
-        let take = |id, letter: DeadLetter| {
-            has_more = letters.len() >= limit || room == 0;
-            if has_more {
-                return ControlFlow::Break(());
+    /// As [`Pipeline::explain`], with what Redis really holds. A key whose state has expired is found by that, or by its
+    /// dead letters.
+    pub async fn explain_with_values(&self, key: &str) -> Result<Explanation, Error> {
+        let unknown = match self.explain(key).await {
+            Ok(mut explanation) => {
+                self.read_values(&mut explanation.writes).await?;
+                return Ok(explanation);
             }
-            room = room.saturating_sub(letter.message.size_bytes() as u64);
-            letters.push((id, letter));
-            ControlFlow::Continue(())
+            Err(unknown @ Error::NotFound(_)) => unknown,
+            Err(error) => return Err(error),
         };
-        self.visit_letters(after, take).await?;
-        let next = letters.last().filter(|_| has_more).map(|(id, _)| id.clone());
-        let view = |(id, letter): (String, DeadLetter)| DeadLetterView {
-            id,
-            position: position(letter.origin()),
-            key: letter.key.map(|key| key.to_string()),
-            cause: letter.cause,
-            record: letter.message.payload.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()),
+        let (name, rules) = (key_name(key)?, &self.ruleset()?.rules);
+        let (state, context) =
+            (self.stored_state(&name).await?, Context::new(&name, self.services.clock.now_ms(), &Calm));
+        let mut explanation = explain(&state, rules, &context);
+        explanation.writes = {
+            let scope = context.scope(rules, None, None);
+            let writes = rules.writes.iter().filter(|write| !write.kind.is_notice());
+            writes.flat_map(|write| write.blanks(&scope)).map(|blank| write_name(&blank.target)).collect()
         };
-        Ok(DeadLetterPage { dead_letters: letters.into_iter().map(view).collect(), next })
+        self.read_values(&mut explanation.writes).await?;
+        explanation.writes.retain(|write| write.stored.as_ref().is_some_and(|stored| stored.value.is_some()));
+        let letters = Selection { key: Some(key.into()), ..Selection::default() };
+        if explanation.writes.is_empty() && self.select(&letters).await?.is_empty() {
+            return Err(unknown);
+        }
+        Ok(explanation)
     }
 
-    /// Oldest first, until `visit` breaks off.
-    pub(super) async fn visit_letters(
-        &self,
-        after: Option<&str>,
-        mut visit: impl FnMut(String, DeadLetter) -> ControlFlow<()>,
-    ) -> Result<(), Error> {
-        let mut after = after.map(String::from);
-        loop {
-            let page = self.services.store.dead_letters(after.as_deref(), LETTERS_PER_READ).await?;
-            let is_last = page.len() < LETTERS_PER_READ;
-            after = page.last().map(|(id, _)| id.clone());
-            if page.into_iter().try_for_each(|(id, letter)| visit(id, letter)).is_break() || is_last {
-                return Ok(());
-            }
+    async fn read_values(&self, writes: &mut [WriteName]) -> Result<(), Error> {
+        let target =
+            |write: &WriteName| Target::new(write.kind, &write.key, write.field.as_deref().unwrap_or_default());
+        let targets: Vec<_> = writes.iter().take(VALUES_READ).map(target).collect();
+        for (write, value) in writes.iter_mut().zip(self.services.store.read(&targets).await?) {
+            let size_bytes = value.as_ref().map_or(0, |value| value.len());
+            let value = value.map(|value| escape(&value[..size_bytes.min(VALUE_BYTES)]));
+            write.stored = Some(StoredValue { value, size_bytes });
         }
+        Ok(())
     }
 }

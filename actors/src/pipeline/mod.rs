@@ -1,19 +1,29 @@
 //! Starts and wires the actors, and is the handle through which the server talks to them.
 
 mod backfill;
+mod catalog;
 mod check;
+mod heartbeat;
 mod inspect;
+mod keys;
+mod letters;
 mod repair;
+mod spend;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix::prelude::*;
 pub use backfill::upgrade;
+pub use catalog::letter_order;
 #[cfg(test)]
 pub(crate) use check::context;
 pub use check::{Checked, check, compile};
-use futures_util::future::join;
+use chrono::{DateTime, Utc};
+use futures_util::future::join3;
+pub use keys::{KeyPage, PendingFilter};
+pub use letters::Selection;
+pub use spend::{MAX_SPEND_DAYS, Spend};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
@@ -95,6 +105,16 @@ pub struct Pipeline {
     ingest: Addr<Ingest>,
     control: Addr<Control>,
     scheduler: Addr<Scheduler>,
+    shared: Arc<Shared>,
+}
+
+/// What the handle's clones share, and the actors know nothing of.
+#[derive(Default)]
+struct Shared {
+    started_at: DateTime<Utc>,
+    heartbeats: parking_lot::Mutex<heartbeat::Heartbeats>,
+    spend: tokio::sync::Mutex<spend::StoredSpend>,
+    catalog: tokio::sync::Mutex<catalog::Catalog>,
 }
 
 impl Pipeline {
@@ -114,7 +134,10 @@ impl Pipeline {
         let scheduler = Scheduler::new(services.clone(), directory.clone(), ingest.address().recipient()).start();
         let peers = Peers { control: control.clone().recipient(), scheduler: scheduler.clone().recipient() };
         let ingest = ingest.run(Ingest::new(services.clone(), threads, outputs, directory, peers));
-        Ok(Self { services, rules_in_force, ingest, control, scheduler })
+        let shared = Arc::new(Shared { started_at: services.clock.now(), ..Shared::default() });
+        let pipeline = Self { services, rules_in_force, ingest, control, scheduler, shared };
+        actix::spawn(pipeline.clone().keep_beating());
+        Ok(pipeline)
     }
 
     pub fn settings(&self) -> &Settings {
@@ -162,7 +185,8 @@ impl Pipeline {
     pub async fn stop(&self) {
         let _ = self.ingest.send(Stop).await;
         // The source goes first: a standby's commits to the consumer group must come after ours.
-        let _ = timeout(FAREWELL, join(self.services.source.close(), self.control.send(CloseFeed))).await;
+        let _ =
+            timeout(FAREWELL, join3(self.services.source.close(), self.control.send(CloseFeed), self.leave())).await;
         if self.services.needs_lease() {
             let _ = timeout(FAREWELL, self.services.store.lease(self.services.instance, Duration::ZERO)).await;
         }

@@ -1,7 +1,6 @@
 //! The handle's repairs. They go through the store, so they work from any instance.
 
 use std::collections::{BTreeSet, HashSet};
-use std::ops::ControlFlow;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -9,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::{Error, Pipeline, Replay};
 use crate::ingest::ownership;
 use crate::ingest::repair::{Repair, Task};
-use crate::port::{DeadLetter, KeyCommit, KeyName, LetterOp, Partition, SourceKind, Token, Transaction};
+use crate::port::{KeyName, Offset, Partition, SourceKind, Token};
 use crate::rules::key::MAX_KEY_BYTES;
 use crate::rules::spec::Invalid;
 use crate::status::view::Queued;
@@ -64,6 +63,19 @@ impl Pipeline {
         self.queue(tasks).await.map(|queued| Queued { count: 1, ..queued })
     }
 
+    /// As [`Pipeline::abandon`], but refused unless the record at this place is the key's latest, and still waits.
+    pub async fn abandon_up_to(&self, key: &str, partition: Partition, offset: Offset) -> Result<Queued, Error> {
+        let (explanation, key) = (self.explain(key).await?, key_name(key)?);
+        if explanation.position.is_none_or(|latest| (latest.partition, latest.offset) != (partition, offset)) {
+            return Err(Error::Conflict("nothing was abandoned: the key's latest record is another by now".into()));
+        }
+        if explanation.unfinished == 0 {
+            return Err(Error::Conflict("nothing was abandoned: that record has finished".into()));
+        }
+        let owned = self.partition_of(&key).await?.unwrap_or(partition);
+        self.queue(vec![(owned, Task::AbandonUpTo(key, partition, offset))]).await
+    }
+
     /// The partition whose owner has the key, as far as this instance and the store know.
     async fn partition_of(&self, key: &KeyName) -> Result<Option<Partition>, Error> {
         let state = self.stored_state(key).await?;
@@ -83,67 +95,31 @@ impl Pipeline {
         })
     }
 
-    /// Tries these dead letters again, or all. Each stays in the stream until its record has finished.
-    pub async fn redrive(&self, ids: Option<&[String]>) -> Result<Queued, Error> {
-        let tasks = self.select(ids, |id, letter| (letter.message.partition, Task::Redrive(id))).await?;
-        self.queue(tasks).await
+    /// Queues tasks that go ahead of redrives, in this order.
+    pub(super) async fn queue(&self, tasks: Vec<(Partition, Task)>) -> Result<Queued, Error> {
+        let request = format!("0-{:016}-{:016x}", self.services.clock.now_us(), Token::fresh().0);
+        let repair = |(number, (partition, task))| (partition, Repair { id: format!("{request}-{number:010}"), task });
+        self.queue_repairs(tasks.into_iter().enumerate().map(repair).collect()).await
     }
 
-    /// Removes these dead letters, or all, and tells how many that was.
-    pub async fn discard(&self, ids: Option<&[String]>) -> Result<u64, Error> {
-        let removals =
-            self.select(ids, |_, letter| LetterOp::Remove { origin: letter.origin(), key: letter.key }).await?;
-        for letters in removals.chunks(REPAIRS_PER_WRITE) {
-            self.services
-                .store
-                .commit(&Transaction::of(KeyCommit { letters: letters.to_vec(), ..KeyCommit::default() }))
-                .await?;
-        }
-        Ok(removals.len() as u64)
-    }
-
-    async fn select<T>(&self, ids: Option<&[String]>, keep: impl Fn(String, DeadLetter) -> T) -> Result<Vec<T>, Error> {
-        let (store, mut selected) = (&self.services.store, Vec::new());
-        if let Some(ids) = ids {
-            let mut seen = HashSet::new();
-            for id in ids.iter().filter(|id| seen.insert(*id)) {
-                let letter = store
-                    .dead_letter(id)
-                    .await?
-                    .ok_or_else(|| Error::NotFound(format!("there is no dead letter `{id}`")))?;
-                selected.push(keep(id.clone(), letter));
-            }
-            return Ok(selected);
-        }
-        let take = |id, letter| {
-            selected.push(keep(id, letter));
-            ControlFlow::Continue(())
-        };
-        self.visit_letters(None, take).await?;
-        Ok(selected)
-    }
-
-    async fn queue(&self, tasks: Vec<(Partition, Task)>) -> Result<Queued, Error> {
+    /// Waits a little to see them done.
+    pub(super) async fn queue_repairs(&self, repairs: Vec<(Partition, Repair)>) -> Result<Queued, Error> {
         let store = &self.services.store;
         // The partition that a record came from may be gone, with its topic or its scale mode.
         let partition_count = self.partition_count().await?;
-        let request = format!("{:016}-{:016x}", self.services.clock.now_us(), Token::fresh().0);
-        let entry = |(number, (partition, task)): (usize, (Partition, Task))| {
-            let repair =
-                Repair { id: format!("{}-{request}-{number:010}", u8::from(matches!(task, Task::Redrive(_)))), task };
-            (partition.rem_euclid(partition_count), serde_json::json!(repair).to_string())
-        };
-        let repairs: Vec<_> = tasks.into_iter().enumerate().map(entry).collect();
+        let entry =
+            |(partition, repair): (Partition, Repair)| (partition.rem_euclid(partition_count), repair.to_text());
+        let repairs: Vec<_> = repairs.into_iter().map(entry).collect();
         for repairs in repairs.chunks(REPAIRS_PER_WRITE) {
             store.request_repairs(repairs).await?;
         }
 
-        let partitions: Vec<_> =
-            repairs.iter().map(|(partition, _)| *partition).collect::<BTreeSet<_>>().into_iter().collect();
+        let partitions = Vec::from_iter(repairs.iter().map(|(partition, _)| *partition).collect::<BTreeSet<_>>());
+        let texts: HashSet<_> = repairs.iter().map(|(_, text)| text).collect();
         let (count, deadline) = (repairs.len() as u64, Instant::now() + PATIENCE);
         loop {
             let queued = store.repairs(&partitions, REPAIRS_PER_WRITE).await?;
-            let done = queued.len() < REPAIRS_PER_WRITE && !queued.iter().any(|text| text.contains(&request));
+            let done = queued.len() < REPAIRS_PER_WRITE && !queued.iter().any(|text| texts.contains(text));
             if done || Instant::now() >= deadline {
                 return Ok(Queued { count, done });
             }

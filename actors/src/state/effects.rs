@@ -26,6 +26,8 @@ pub enum Event {
     Erase(Admission),
     /// An operator gives up on the calls of every record that waits.
     Abandon(Admission),
+    /// The same, unless the key has accepted a record after the one at this place.
+    AbandonUpTo(Partition, Offset, Admission),
     /// The Scheduler found the key in the index, under this partition.
     Due(Partition, Wait),
     CallFinished(CallResult),

@@ -19,7 +19,7 @@ const LOG_EVERY: Duration = Duration::from_secs(60);
 /// An operation that has not answered for this long counts as blocking.
 const SLOW: Duration = Duration::from_secs(3);
 
-#[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]
+#[derive(Debug, Clone, PartialEq, Serialize, serde::Deserialize, JsonSchema)]
 pub struct Blocker {
     /// The server, call, key or limit.
     pub subject: String,

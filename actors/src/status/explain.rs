@@ -4,7 +4,7 @@ use chrono::DateTime;
 use serde_json::value::RawValue;
 
 use super::view::{CallExplanation, Explanation, PendingRecord, RecordPosition, WriteName};
-use crate::port::{DataType, Origin};
+use crate::port::{DataType, Origin, Target};
 use crate::rules::Rules;
 use crate::rules::record::Record;
 use crate::rules::value::Value;
@@ -24,11 +24,6 @@ pub fn explain(state: &KeyState, rules: &Rules, context: &Context<'_>) -> Explan
         is_fallback: saved.is_fallback,
     };
     let present = state.body.all_outputs().filter(|output| output.is_present()).map(|output| &output.target);
-    let writes = present.map(|target| WriteName {
-        key: target.name.to_string(),
-        kind: target.kind,
-        field: (target.kind != DataType::String).then(|| target.part.to_string()),
-    });
     let due_in_ms = state.wait.as_ref().map(|wait| wait.due_ms - context.now_ms).filter(|ms| *ms > 0);
     let pending = front.map(|front| PendingRecord {
         record: json_of(&front.record),
@@ -42,12 +37,22 @@ pub fn explain(state: &KeyState, rules: &Rules, context: &Context<'_>) -> Explan
         previous: latest.and_then(json_of),
         position: latest.map(|latest| position(latest.message.origin)),
         calls: state.body.results.iter().map(|saved| (saved.name.to_string(), call(saved))).collect(),
-        writes: writes.collect(),
+        writes: present.map(write_name).collect(),
         unfinished: state.queue.len() as usize,
         waiting_for: (!state.queue.is_empty()).then(|| waiting_for(front, state.wait.as_ref(), rules)),
         pending,
         refresh_error: state.body.refresh_error.as_ref().map(|(error, _)| error.clone()),
     }
+}
+
+pub fn write_name(target: &Target) -> WriteName {
+    let field = (target.kind != DataType::String).then(|| target.part.to_string());
+    WriteName { key: target.name.to_string(), kind: target.kind, field, stored: None }
+}
+
+/// Bytes as text, with those that are not UTF-8 as `\xNN`.
+pub fn escape(bytes: &[u8]) -> String {
+    bytes.utf8_chunks().map(|chunk| format!("{}{}", chunk.valid(), chunk.invalid().escape_ascii())).collect()
 }
 
 fn waiting_for(job: Option<&Job>, wait: Option<&Wait>, rules: &Rules) -> String {

@@ -1,5 +1,6 @@
 //! Counters and histograms that the actors update, and gauges that are filled from the status at each scrape.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
@@ -33,6 +34,8 @@ pub struct Metrics {
     avoided: Family<Labels, Counter>,
     cost: Family<Labels, Counter<f64, AtomicU64>>,
     request_duration: Family<Labels, Histogram, fn() -> Histogram>,
+    /// The name of every call that any version of the rules has had.
+    calls: Mutex<BTreeSet<String>>,
     registry: Mutex<Registry>,
 }
 
@@ -111,13 +114,29 @@ impl Default for Metrics {
                 "One HTTP request",
                 Family::new_with_constructor(seconds),
             ),
+            calls: Mutex::default(),
             registry: Mutex::new(registry),
         }
     }
 }
 
+impl CallMetrics {
+    /// The calls that needed no request of their own, by reason.
+    pub fn avoided(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        let counts = [&self.unchanged, &self.ruled_out, &self.cached, &self.batched].map(Counter::get);
+        ["unchanged", "when", "cache", "batch"].into_iter().zip(counts)
+    }
+}
+
 impl Metrics {
+    /// Also those that the rules no longer have.
+    pub fn calls(&self) -> Vec<(String, CallMetrics)> {
+        let names = self.calls.lock().clone();
+        names.into_iter().map(|name| (name.clone(), self.of_call(&name))).collect()
+    }
+
     pub fn of_call(&self, name: &str) -> CallMetrics {
+        self.calls.lock().insert(name.into());
         let requests = |result| self.requests.get_or_create_owned(&labels(&[("call", name), ("result", result)]));
         let avoided = |reason| self.avoided.get_or_create_owned(&labels(&[("call", name), ("reason", reason)]));
         CallMetrics {

@@ -1,8 +1,10 @@
 //! What a pipeline tells about itself: blockers, metrics, and the views that the admin API shows.
 
 pub mod blockers;
+pub mod causes;
 pub mod error;
 pub mod explain;
+pub mod instances;
 pub mod metrics;
 pub mod view;
 

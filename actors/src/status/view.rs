@@ -8,11 +8,14 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::blockers::Blocker;
+pub use super::causes::{CauseCount, Causes};
+pub use super::instances::{InstanceStatus, PipelineStatus, Totals};
 use crate::flow::gate::Gate;
 use crate::port::{DataType, Offset, Partition};
 use crate::rules::spec::RulesSpec;
 
 #[derive(Debug, Clone, Default, Serialize, JsonSchema)]
+#[schemars(rename = "OwnStatus")]
 pub struct Status {
     pub name: String,
     pub gate: Gate,
@@ -74,7 +77,7 @@ impl std::fmt::Display for Coalescing {
     }
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, JsonSchema)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, serde::Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
     /// Has not yet learnt the gate and its partitions.
@@ -85,7 +88,7 @@ pub enum Role {
     Stopping,
 }
 
-#[derive(Debug, Clone, Serialize, JsonSchema)]
+#[derive(Debug, Clone, Serialize, serde::Deserialize, JsonSchema)]
 pub struct PartitionStatus {
     pub partition: Partition,
     /// The first offset that is not finished in Redis.
@@ -200,6 +203,17 @@ pub struct WriteName {
     pub kind: DataType,
     /// The field of a hash, or the member.
     pub field: Option<String>,
+    /// What Redis holds there now. Only the first 100 writes are read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stored: Option<StoredValue>,
+}
+
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct StoredValue {
+    /// The first 1,000 bytes of a value, with what is not UTF-8 as `\xNN`; a score; a place; or nothing for a member of a
+    /// set. Null if it is not in Redis.
+    pub value: Option<String>,
+    pub size_bytes: usize,
 }
 
 #[derive(Debug, Clone, Serialize, JsonSchema)]
@@ -212,6 +226,9 @@ pub struct DeadLetterView {
     pub position: RecordPosition,
     /// The record's bytes as text, with what is not UTF-8 replaced. Null for a tombstone.
     pub record: Option<String>,
+    /// Only for a record that is not UTF-8: its text with those bytes as `\xNN`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub escaped_record: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, JsonSchema)]
@@ -219,6 +236,25 @@ pub struct DeadLetterPage {
     pub dead_letters: Vec<DeadLetterView>,
     /// Pass this as `after` for the next page. Null on the last one.
     pub next: Option<String>,
+    /// How many letters match, on all pages.
+    pub total: u64,
+    /// The id of the last of those, if `cause`, `key` or `until` was given. As `until`, it keeps an action to these letters.
+    pub newest: Option<String>,
+}
+
+/// What has come of a redrive so far.
+#[derive(Debug, Clone, Serialize, JsonSchema)]
+pub struct Redriven {
+    #[serde(flatten)]
+    pub queued: Queued,
+    /// Their letters are gone.
+    pub succeeded: u64,
+    /// They are queued or pending, and keep their letters until they finish.
+    pub waiting: u64,
+    /// Each has a new letter.
+    pub died_again: u64,
+    /// Why the first of those died.
+    pub cause: Option<String>,
 }
 
 /// The fate of a request that the key's owner carries out.

@@ -35,7 +35,7 @@ impl<'a> Context<'a> {
         Self { key, key_hash: xxh3_64(key.as_str().as_bytes()).max(1), now_ms, conditions }
     }
 
-    pub(super) fn scope<'s>(
+    pub(crate) fn scope<'s>(
         &self,
         rules: &'s Rules,
         record: Option<&'s Record>,
@@ -88,6 +88,7 @@ impl<'a> Transition<'a> {
             Event::Rerun(delivery, admission) => self.rerun(delivery, admission),
             Event::Erase(admission) => self.erase_by_operator(admission),
             Event::Abandon(admission) => self.abandon(admission),
+            Event::AbandonUpTo(partition, offset, admission) => self.abandon_up_to(partition, offset, admission),
             Event::Due(partition, wait) => self.wake(partition, wait),
             Event::CallFinished(result) => self.take_result(result),
             Event::Timer => self.on_timer(),

@@ -3,7 +3,7 @@
 use super::Transition;
 use crate::rules::expr::Scope;
 use crate::rules::input::Delivery;
-use crate::rules::message::Partition;
+use crate::rules::message::{Offset, Partition};
 use crate::state::derive::Derived;
 use crate::state::effects::{Admission, Event, Row, Settled};
 use crate::state::index::{Cause, EntryKind, IndexEntry};
@@ -111,6 +111,15 @@ impl Transition<'_> {
             self.state.remember(Event::Abandon(admission.clone().without_ids()), false, true);
             self.state.queue.abandoned_below = self.state.queue.numbers().end;
             self.save_now();
+        }
+        self.release(&mut admission, None, Settled::No, true);
+        self.advance();
+    }
+
+    pub(super) fn abandon_up_to(&mut self, partition: Partition, offset: Offset, mut admission: Admission) {
+        let latest = self.state.accepted.latest.as_ref().map(|latest| latest.message.origin);
+        if latest.is_some_and(|origin| (origin.partition, origin.offset) == (partition, offset)) {
+            return self.abandon(admission);
         }
         self.release(&mut admission, None, Settled::No, true);
         self.advance();
