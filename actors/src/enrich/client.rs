@@ -27,6 +27,8 @@ pub(super) struct Client {
     pub queue: RefCell<RequestQueue>,
     /// A task is fetching permits for what is queued.
     pub is_dispatching: Cell<bool>,
+    /// Its actor has stopped, so nothing more will leave the queue.
+    pub is_stopped: Cell<bool>,
     /// Tells that task of a new call, while it waits for a batch to fill.
     pub pushed: Notify,
 }
@@ -46,6 +48,10 @@ impl Client {
     }
 
     pub fn enqueue_within(self: &Rc<Self>, call: Box<StartCall>, max_items: usize) {
+        // The halves of a batch may come back after the end. The next assignment may be waiting for their reply.
+        if self.is_stopped.get() {
+            return self.reply(*call, Reply::NotSent);
+        }
         let is_batched = call.live.call.batch.is_some();
         self.queue.borrow_mut().push(call, max_items);
         if !self.is_dispatching.replace(true) {

@@ -10,8 +10,10 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::endpoint::Load;
-use crate::state::effects::Reply;
+use crate::flow::health::Judgement;
+use crate::state::effects::{AttemptError, Reply};
 use crate::state::job::{Attempt, Status};
+use crate::state::results::{CallFailure, FailureKind};
 
 const QUEUED: u8 = 0;
 const SENT: u8 = 1;
@@ -99,9 +101,14 @@ impl Handover {
 
     pub fn keep_answers(&self, attempts: impl IntoIterator<Item = Attempt>) {
         for attempt in attempts {
-            if let Status::Answered(response, _) = attempt.status {
-                let _ = self.expect(attempt.idempotency_key).send(Reply::Answer(response));
-            }
+            let reply = match attempt.status {
+                Status::Answered(response, _) => Reply::Answer(response),
+                Status::Failed(CallFailure { cause, kind: FailureKind::Refused }) => {
+                    Reply::Failure(Box::new(AttemptError { cause, judgement: Judgement::Refused, retry_after: None }))
+                }
+                _ => continue,
+            };
+            let _ = self.expect(attempt.idempotency_key).send(reply);
         }
     }
 

@@ -125,8 +125,18 @@ impl Enrich {
         thread: usize,
         reply_to_key: ReplyCallback,
     ) -> Self {
-        let (queue, is_dispatching, pushed) = Default::default();
-        Self(Rc::new(Client { api, endpoint, session, thread, reply_to_key, queue, is_dispatching, pushed }))
+        let (queue, is_dispatching, is_stopped, pushed) = Default::default();
+        Self(Rc::new(Client {
+            api,
+            endpoint,
+            session,
+            thread,
+            reply_to_key,
+            queue,
+            is_dispatching,
+            is_stopped,
+            pushed,
+        }))
     }
 }
 
@@ -134,6 +144,7 @@ impl Actor for Enrich {
     type Context = Context<Self>;
 
     fn stopped(&mut self, _: &mut Context<Self>) {
+        self.0.is_stopped.set(true);
         self.0.queue.take();
     }
 }
