@@ -164,7 +164,14 @@ impl Transition<'_> {
         verdict.fail_on(wants.error);
         verdict.fail_on(self.wants(true, &scope, 0).error);
         let diff = (!derived.keeps_values).then(|| self.diff(Some(job), wants.wanted, job.rewrites));
-        let differs = job.is_news || derived.differs || diff.as_ref().is_some_and(|diff| diff.differs);
+        // A parked job's immediate writes were made when it was parked, which `is_news` remembers.
+        let changes_immediates = || {
+            self.rules.has_immediate_writes()
+                && !self.state.queue.is_parked(job)
+                && self.immediate_diff(Some(&job.record), job.previous.as_deref(), false).differs
+        };
+        let differs =
+            job.is_news || derived.differs || diff.as_ref().is_some_and(|diff| diff.differs) || changes_immediates();
         let is_changed = if job.delivery.is_background() { derived.changes_results } else { differs };
         let (notices, error) = self.notices(&scope, diff.as_ref().is_some_and(|diff| diff.changes_values), is_changed);
         verdict.fail_on(error);
