@@ -2,6 +2,7 @@
 
 #[cfg(feature = "google")]
 mod cloud;
+mod cost_limits;
 mod envelopes;
 mod exchange;
 #[cfg(feature = "registry")]

@@ -60,6 +60,7 @@ impl Client {
         let (live, clock) = (outgoing.items[0].live.clone(), self.session.clock);
         let sent_us = clock.now_us();
         let answers = self.answers(&live, &outgoing).await;
+        self.endpoint.rate.release(outgoing.charged);
         let now_us = clock.now_us();
         live.metrics.duration.observe((now_us - sent_us) as f64 / 1e6);
         let answers = match answers {

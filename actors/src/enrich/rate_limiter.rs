@@ -2,6 +2,7 @@
 //!
 //! All instances draw on counters in the store, a share at a time. What a request costs is known only from its reply, so
 //! it is charged an estimate when it is sent, and the difference afterwards. A debt is paid from the next windows.
+//! A budget has no next window to pay from, so a request in flight also holds a deposit against a low estimate.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,7 +10,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep_until};
 
-use crate::flow::rate::RateLimit;
+use crate::flow::rate::{RateLimit, Window};
 use crate::port::{Clock, Store};
 use crate::settings::Endpoint;
 use crate::status::blockers::Blockers;
@@ -18,13 +19,17 @@ use crate::status::blockers::Blockers;
 pub(super) const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// Requests wait in memory for at most this long. For a longer wait they go back to their keys.
 const LONGEST_WAIT: Duration = Duration::from_secs(4);
+/// The share of a limit on cost by the second or minute that is used. The API counts true costs, in windows of its own,
+/// and the rest is room for both to differ from ours.
+const PACED_COST_PERCENT: u64 = 93;
 
 pub struct RateLimiter {
     /// Names the endpoint.
     name: String,
     /// Longest period first: a short window's share is used as soon as it is taken.
     meters: Vec<Meter>,
-    hold: Mutex<Option<(Instant, String)>>,
+    /// Until when the API has asked to be left alone.
+    retry_after: Mutex<Option<Instant>>,
     /// `None` until a reply has told its cost.
     estimate: Mutex<Option<Estimate>>,
     store: Arc<dyn Store>,
@@ -38,6 +43,20 @@ struct Meter {
     share: Mutex<Share>,
     /// Held while more is fetched from the store.
     refill: tokio::sync::Mutex<()>,
+}
+
+impl Meter {
+    fn is_budget(&self) -> bool {
+        self.counts_cost && self.limit.is_quota()
+    }
+
+    fn window(&self) -> Window {
+        let mut window = self.limit.window();
+        if self.counts_cost && !self.limit.is_quota() {
+            window.length = Duration::from_millis(window.length.as_millis() as u64 * 100 / PACED_COST_PERCENT);
+        }
+        window
+    }
 }
 
 /// What this instance has taken of a limit's current window, and not used.
@@ -74,40 +93,45 @@ impl RateLimiter {
         let requests = endpoint.rate_limit.iter().map(|limit| meter(limit, false));
         let mut meters: Vec<_> = requests.chain(endpoint.cost_limit.iter().map(|limit| meter(limit, true))).collect();
         meters.sort_by_key(|meter| std::cmp::Reverse(meter.limit.window().length));
-        Self { name: name.into(), meters, hold: None.into(), estimate: None.into(), store, blockers, clock }
+        Self { name: name.into(), meters, retry_after: None.into(), estimate: None.into(), store, blockers, clock }
     }
 
     pub(super) fn retry_after(&self, delay: Duration) {
-        self.hold_until(Instant::now() + delay.min(LONGEST_RETRY_AFTER), "the API sent Retry-After".into());
+        let mut until = self.retry_after.lock();
+        *until = until.max(Some(Instant::now() + delay.min(LONGEST_RETRY_AFTER)));
     }
 
-    fn hold_until(&self, until: Instant, cause: String) {
-        let mut hold = self.hold.lock();
-        if hold.as_ref().is_none_or(|(held, _)| *held < until) {
-            *hold = Some((until, cause));
-        }
-    }
-
-    fn held_until(&self) -> Option<Instant> {
-        let mut hold = self.hold.lock();
-        hold.take_if(|(until, _)| *until <= Instant::now());
-        hold.as_ref().map(|(until, _)| *until)
+    /// Until when no request may go, and the limit that is spent unless the cause is `Retry-After`. A spent limit is
+    /// looked at anew each time, since a reply may give back what its request was charged.
+    fn hold(&self) -> Option<(Instant, Option<&Meter>)> {
+        let asked = self.retry_after.lock().filter(|until| *until > Instant::now());
+        let spent = self.meters.iter().filter(|meter| self.lacks(meter) > 0.0).filter_map(|meter| {
+            let share = meter.share.lock();
+            share.is_last.then_some((share.until, Some(meter)))
+        });
+        spent.chain(asked.map(|until| (until, None))).max_by_key(|(until, _)| *until)
     }
 
     /// Whether a request would wait too long to do so in memory.
     pub fn is_held(&self) -> bool {
-        self.held_until().is_some_and(|until| until > Instant::now() + LONGEST_WAIT)
+        self.hold().is_some_and(|(until, _)| until > Instant::now() + LONGEST_WAIT)
     }
 
-    /// Why calls wait, if it is for longer than a second.
+    /// Why calls wait, unless they are only being paced, or go on within a second.
     pub fn error(&self) -> Option<String> {
-        let (until, cause) = self.hold.lock().clone()?;
-        let left = until.saturating_duration_since(Instant::now()).as_secs();
-        (left > 0).then(|| format!("{cause}; calls go on in {left} s"))
+        let (until, meter) = self.hold()?;
+        let left = until.saturating_duration_since(Instant::now());
+        let cause = match meter {
+            None => "the API sent Retry-After".into(),
+            Some(meter) if !meter.limit.is_quota() && left <= LONGEST_WAIT => return None,
+            Some(Meter { limit, counts_cost: true, .. }) => format!("its cost limit of {limit} is spent"),
+            Some(Meter { limit, .. }) => format!("its rate limit of {limit} is spent"),
+        };
+        (left.as_secs() > 0).then(|| format!("{cause}; calls go on in {} s", left.as_secs()))
     }
 
     pub(super) fn is_free(&self) -> bool {
-        self.meters.is_empty() && self.held_until().is_none()
+        self.meters.is_empty() && self.hold().is_none()
     }
 
     /// Whether there is a limit on cost, and no reply has shown yet what a request costs.
@@ -121,7 +145,7 @@ impl RateLimiter {
             if self.is_held() {
                 return Err(Held);
             }
-            if let Some(until) = self.held_until() {
+            if let Some((until, _)) = self.hold() {
                 sleep_until(until).await;
                 continue;
             }
@@ -135,7 +159,7 @@ impl RateLimiter {
     fn lacks(&self, meter: &Meter) -> f64 {
         let needed = match *self.estimate.lock() {
             _ if !meter.counts_cost => 1.0,
-            Some(estimate) if meter.limit.is_quota() => estimate.cost.max(f64::MIN_POSITIVE),
+            Some(estimate) if meter.is_budget() => estimate.cost.max(f64::MIN_POSITIVE),
             _ => f64::MIN_POSITIVE,
         };
         let mut share = meter.share.lock();
@@ -148,31 +172,20 @@ impl RateLimiter {
     async fn refill(&self, meter: &Meter) {
         let _only_one = meter.refill.lock().await;
         let lacking = self.lacks(meter);
-        let (is_last, until) = {
-            let share = meter.share.lock();
-            (share.is_last, share.until)
-        };
-        let (limit, what) = (meter.limit, if meter.counts_cost { "cost" } else { "rate" });
-        if lacking <= 0.0 {
-        } else if is_last && (limit.is_quota() || until > Instant::now() + LONGEST_WAIT) {
-            self.hold_until(until, format!("its {what} limit of {limit} is spent"));
-        } else if is_last {
-            sleep_until(until).await;
-        } else {
-            let (window, month) = (limit.window(), limit.month(self.clock.now()));
-            let want = window.chunk.max(lacking.ceil() as u64);
-            let (kind, period) =
-                (if meter.counts_cost { "cost:" } else { "" }, month.as_ref().map_or(limit.unit(), |month| &month.0));
-            let counter = format!("{}:{kind}{period}", self.name);
-            let grant = self
-                .blockers
-                .persist("redis rate limit", || self.store.take(&counter, window.calls, window.length, want))
-                .await;
-            let mut share = meter.share.lock();
-            share.balance += grant.calls as f64;
-            share.until = Instant::now() + month.map_or(grant.window_left, |(_, left)| left);
-            share.is_last = grant.calls < want;
+        if lacking <= 0.0 || meter.share.lock().is_last {
+            return;
         }
+        let (limit, window, month) = (meter.limit, meter.window(), meter.limit.month(self.clock.now()));
+        let want = window.chunk.max(lacking.ceil() as u64);
+        let (kind, period) =
+            (if meter.counts_cost { "cost:" } else { "" }, month.as_ref().map_or(limit.unit(), |month| &month.0));
+        let counter = format!("{}:{kind}{period}", self.name);
+        let take = || self.store.take(&counter, window.calls, window.length, want);
+        let grant = self.blockers.persist("redis rate limit", take).await;
+        let mut share = meter.share.lock();
+        share.balance += grant.calls as f64;
+        share.until = Instant::now() + month.map_or(grant.window_left, |(_, left)| left);
+        share.is_last = grant.calls < want;
     }
 
     /// Counts a request of this size, and returns the cost that it is charged for now.
@@ -183,7 +196,18 @@ impl RateLimiter {
         }
         let cost = self.estimate.lock().map_or(0.0, |estimate| estimate.cost * (bytes + 1) as f64 / estimate.bytes);
         self.add(-1.0, -cost);
+        self.add_to_budgets(-cost);
         cost
+    }
+
+    /// Gives back the deposit of a request that has ended, in whatever way.
+    #[inline]
+    pub(super) fn release(&self, charged: f64) {
+        self.add_to_budgets(charged);
+    }
+
+    fn add_to_budgets(&self, cost: f64) {
+        self.meters.iter().filter(|meter| meter.is_budget()).for_each(|meter| meter.share.lock().balance += cost);
     }
 
     /// For a request that never reached the server.
