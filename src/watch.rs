@@ -15,10 +15,10 @@ pub fn finished(status: &Status) -> u64 {
     status.records.values().sum()
 }
 
-/// The outcome of the one record that finished between two statuses.
-pub fn outcome_since(before: &Status, after: &Status) -> &'static str {
-    let grew = |(outcome, count): &(&&str, &u64)| **count > before.records.get(*outcome).copied().unwrap_or(0);
-    after.records.iter().find(grew).map_or("unfinished", |(outcome, _)| outcome)
+/// The outcome of each record that finished between two statuses.
+pub fn outcomes_since(before: &Status, after: &Status) -> Vec<&'static str> {
+    let new = |outcome, count: u64| count.saturating_sub(before.records.get(outcome).copied().unwrap_or(0)) as usize;
+    after.records.iter().flat_map(|(outcome, count)| std::iter::repeat_n(*outcome, new(outcome, *count))).collect()
 }
 
 pub fn list_blockers(blocked: &[Blocker]) -> String {

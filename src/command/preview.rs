@@ -11,7 +11,7 @@ use super::table::{counts, paragraphs, printable, table};
 use crate::config::{Config, ConfigError, SourceSection};
 use crate::connector::wire;
 use crate::rehearsal::dry_run::DryRun;
-use crate::rehearsal::preview::{DEFAULT_RECORDS, Records, Report, preview};
+use crate::rehearsal::preview::{CallReport, DEFAULT_RECORDS, Records, Report, Requests, preview};
 use crate::rehearsal::recent;
 
 #[derive(clap::Args)]
@@ -34,6 +34,8 @@ pub struct Options {
 pub async fn run(options: Options) -> Result<()> {
     let load = if options.file.is_some() { Config::load_without_servers } else { Config::load };
     let mut config = load(&options.config)?;
+    let mut settings = config.settings();
+    let coalescing = pipeline::check(&settings).map_err(|invalid| config.locate(invalid))?.coalescing;
     if let Some(path) = options.file {
         let source = &config.sections.source;
         let key = options.key.or(source.key().map(Into::into));
@@ -43,8 +45,9 @@ pub async fn run(options: Options) -> Result<()> {
             version: source.version().map(Into::into),
             envelope: source.format().envelope,
         };
-        let checked = pipeline::check(&config.settings())
-            .map_err(|invalid| ConfigError(format!("--key: {}", invalid.message)))?;
+        settings.key = config.settings().key;
+        let checked =
+            pipeline::check(&settings).map_err(|invalid| ConfigError(format!("--key: {}", invalid.message)))?;
         if checked.needs_key && checked.key_from_message {
             Err(ConfigError("a file's records have no message key: add, say, --key record.id".into()))?;
         }
@@ -55,7 +58,7 @@ pub async fn run(options: Options) -> Result<()> {
         let no_peeking = || ConfigError("a subscription cannot be read without taking its messages: use --file".into());
         Records::Recent(recent(&config.sections, options.records).await?.ok_or_else(no_peeking)?)
     };
-    let report = preview(&config.settings(), records).await?;
+    let report = preview(&settings, coalescing, records).await?;
     say(if options.json { serde_json::to_string_pretty(&report)? } else { render(&report) })?;
 
     // A few dead records are the data's fault, and any large sample has some.
@@ -76,13 +79,22 @@ fn render(report: &Report) -> String {
     summary.extend(report.period.map(|(first, last)| {
         ["published".into(), format!("{} to {} UTC", first.format("%F %T"), last.format("%F %T"))]
     }));
-    summary.extend(report.endpoints.iter().map(|(name, count)| [format!("requests to {name}"), count.to_string()]));
+    summary.push(["coalescing".into(), report.coalescing.to_string()]);
+    summary.extend(report.endpoints.keys().map(|name| [format!("requests to {name}"), bill(report, name)]));
+    summary.extend(report.calls.iter().filter_map(|(name, call)| {
+        Some([format!("renewals of {name}"), format!("{} a day for these keys, by max_age", call.renewals_a_day?)])
+    }));
     summary.extend(report.causes.iter().map(|(cause, count)| ["dead".into(), format!("{count}: {cause}")]));
     summary.extend(report.blocked.iter().map(|cause| ["the rest would wait".into(), cause.clone()]));
 
     let heading = ["CALL", "ENDPOINT", "MADE", "REQUESTS", "AVOIDED"].map(String::from);
     let calls = report.calls.iter().map(|(name, call)| {
-        let made = format!("{}{}", if call.at_most { "at most " } else { "" }, call.made);
+        let made = match call {
+            CallReport { is_fallback: true, .. } => "only as a fallback".into(),
+            CallReport { has_unknown_items: true, made, .. } => format!("for each item of at most {made} records"),
+            CallReport { at_most: true, made, .. } => format!("at most {made}"),
+            CallReport { made, .. } => made.to_string(),
+        };
         [name.clone(), call.endpoint.clone(), made, call.requests.to_string(), counts(call.avoided.clone())]
     });
     let calls = (!report.calls.is_empty()).then(|| table([heading].into_iter().chain(calls)));
@@ -90,15 +102,30 @@ fn render(report: &Report) -> String {
     paragraphs([table(summary), calls.unwrap_or_default(), table(samples)])
 }
 
+/// One endpoint's requests, both ways.
+fn bill(report: &Report, endpoint: &str) -> String {
+    let count = |requests: &Requests| requests.get(endpoint).copied().unwrap_or(0);
+    let Some(coalesced) = &report.coalesced else { return count(&report.endpoints).to_string() };
+    let as_published = coalesced.as_published.as_ref().map(|requests| format!("{} as published, ", count(requests)));
+    format!(
+        "{} without coalescing; with it, {}{} as a backlog",
+        count(&report.endpoints),
+        as_published.unwrap_or_default(),
+        count(&coalesced.as_backlog)
+    )
+}
+
 pub fn render_dry_run(dry_run: &DryRun) -> String {
     let mut verdict = String::from("The rules are valid. Nothing was changed.");
     if !dry_run.redefined.is_empty() {
         verdict += &format!(" At its next record, every key would call: {}.", dry_run.redefined.join(", "));
     }
-    let proposed = dry_run.proposed.as_ref().map_or("Only a topic's records can be previewed.".into(), render);
+    let no_preview = || format!("Coalescing is {}. Only a topic's records can be previewed.", dry_run.coalescing);
+    let proposed = dry_run.proposed.as_ref().map_or_else(|| printable(&no_preview()), render);
     let current = dry_run.current.as_ref().map(|report| {
-        let requests = report.endpoints.iter().map(|(name, count)| (format!("to {name}"), *count));
-        format!("Requests under the rules in force: {}.", counts(requests))
+        let bills = report.endpoints.keys().map(|name| [format!("requests to {name}"), bill(report, name)]);
+        let coalescing = ["coalescing".into(), report.coalescing.to_string()];
+        format!("Under the rules in force:\n{}", table([coalescing].into_iter().chain(bills)))
     });
     paragraphs([printable(&verdict), proposed, current.unwrap_or_default()])
 }

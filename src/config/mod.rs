@@ -35,7 +35,7 @@ impl Config {
         Self::parse(path, &read_file(path)?, &variable)
     }
 
-    /// Only what decides a record's fate, with standard input as the source. It needs no secret and no certificate.
+    /// Only what decides a record's fate, with stand-ins for the servers. It needs no secret and no certificate.
     pub fn load_without_servers(path: &Path) -> Result<Self, ConfigError> {
         let (mut root, lines) = parse_toml(&path.display().to_string(), &read_file(path)?)?;
         normalize::drop_servers(&mut root);

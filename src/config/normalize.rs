@@ -36,18 +36,43 @@ pub fn normalize(root: &mut Value, directory: &Path) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Takes out every host, credential and file.
+/// Replaces every host, credential and file with a stand-in, and keeps what decides a record's fate.
 pub fn drop_servers(root: &mut Value) {
     let Value::Object(root) = root else { return };
-    root.retain(|name, _| !["control", "redis", "admin", "sinks"].contains(&name.as_str()));
+    let is = |value: &Value, name: &str| value.as_str().is_some_and(|text| text.eq_ignore_ascii_case(name));
+    root.retain(|name, _| !["control", "admin"].contains(&name.as_str()));
     if let Some(source) = root.get_mut("source") {
-        *source = json!({"type": "file", "path": "-", "key": source["key"], "envelope": source["envelope"]});
+        let mut stand_in = match is(&source["type"], "file") {
+            true => json!({"type": "file", "path": "-"}),
+            false => json!({"type": "kafka", "brokers": "stand-in.invalid:9092", "topic": "stand-in"}),
+        };
+        for name in ["key", "version", "envelope"] {
+            stand_in[name] = source[name].clone();
+        }
+        if is(&source["format"], "text") {
+            stand_in["format"] = "text".into();
+        }
+        *source = stand_in;
     }
-    let endpoints = root.get_mut("endpoints").and_then(Value::as_object_mut);
-    endpoints
-        .into_iter()
-        .flat_map(Table::values_mut)
-        .for_each(|it| *it = json!({"url": "http://stand-in.invalid", "proxy": false}));
+    let redis = root.entry("redis").or_insert(Value::Null);
+    *redis = with_literals(json!({"url": "redis://stand-in.invalid"}), redis, &["state_ttl"]);
+    for sink in root.get_mut("sinks").and_then(Value::as_array_mut).into_iter().flatten() {
+        *sink = json!({"type": "stdout"});
+    }
+    for endpoint in root.get_mut("endpoints").and_then(Value::as_object_mut).into_iter().flat_map(Table::values_mut) {
+        let stand_in = json!({"url": "http://stand-in.invalid", "proxy": false});
+        *endpoint = with_literals(stand_in, endpoint, &["attempts", "retry_for"]);
+    }
+}
+
+/// Copies the named settings of `section`, except those that refer to a variable or a file, which may be absent.
+fn with_literals(mut stand_in: Value, section: &Value, names: &[&str]) -> Value {
+    for name in names {
+        if let Some(value) = section.get(name).filter(|value| !value.to_string().contains("${")) {
+            stand_in[name] = value.clone();
+        }
+    }
+    stand_in
 }
 
 /// Turns `{type = "kafka", ...}` into `{kafka = {...}}`, with the defaults that it takes from the source.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use sluicebox_actors::pipeline::{self, Error, Pipeline};
 use sluicebox_actors::rules::spec::RulesSpec;
 use sluicebox_actors::settings::Settings;
+use sluicebox_actors::view::Coalescing;
 use tokio::sync::{Semaphore, oneshot};
 use tracing::subscriber::{NoSubscriber, with_default};
 
@@ -22,6 +23,8 @@ static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
 pub struct DryRun {
     /// Calls that are new or defined differently. Every key makes them at its next record.
     pub redefined: Vec<String>,
+    /// Whether the pipeline would coalesce under the new rules, and why.
+    pub coalescing: Coalescing,
     /// The new rules on the topic's recent records. Null for a source that cannot be read twice.
     pub proposed: Option<Report>,
     /// The rules in force, on the same records.
@@ -31,6 +34,7 @@ pub struct DryRun {
 pub async fn dry_run(sections: &Sections, pipeline: &Pipeline, rules: RulesSpec) -> Result<DryRun, Error> {
     let current = Settings { rules: pipeline.rules().rules, ..pipeline.settings().clone() };
     let proposed = Settings { rules, ..current.clone() };
+    let (coalescing, coalescing_now) = (pipeline.check_rules(&proposed.rules)?, pipeline.status().coalescing);
     // The rules in force may name an endpoint that this instance lacks.
     let before = pipeline::compile(&current).map(|rules| rules.calls).unwrap_or_default();
     let after = pipeline::compile(&proposed).map_err(Error::Invalid)?.calls.into_iter();
@@ -42,9 +46,13 @@ pub async fn dry_run(sections: &Sections, pipeline: &Pipeline, rules: RulesSpec)
     let sections = sections.clone();
     let compare = async move || {
         let messages = recent(&sections, DEFAULT_RECORDS).await.map_err(|error| Error::Unavailable(error.0))?;
-        let Some(messages) = messages else { return Ok(DryRun { redefined, proposed: None, current: None }) };
-        let current = preview(&current, Records::Recent(messages.clone())).await.ok();
-        Ok(DryRun { redefined, proposed: Some(preview(&proposed, Records::Recent(messages)).await?), current })
+        let Some(messages) = messages else {
+            return Ok(DryRun { redefined, coalescing, proposed: None, current: None });
+        };
+        let coalescing_now = coalescing_now.unwrap_or_else(|| coalescing.clone());
+        let current = preview(&current, coalescing_now, Records::Recent(messages.clone())).await.ok();
+        let proposed = Some(preview(&proposed, coalescing.clone(), Records::Recent(messages)).await?);
+        Ok(DryRun { redefined, coalescing, proposed, current })
     };
 
     // A thread of its own keeps the admin API prompt, the rehearsal out of the log, and nothing of it alive afterwards.

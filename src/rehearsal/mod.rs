@@ -6,6 +6,7 @@ pub mod dry_run;
 pub mod preview;
 mod recent;
 mod stand_ins;
+mod time;
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -18,11 +19,12 @@ use sluicebox_actors::pipeline::{Pipeline, Ports};
 use sluicebox_actors::port::{Sink, Source};
 use sluicebox_actors::rules::spec::Invalid;
 use sluicebox_actors::settings::{Endpoint, Settings};
+use sluicebox_actors::view::Role;
 
 pub use self::recent::recent;
 use self::stand_ins::Answerer;
 pub use self::stand_ins::Tap;
-use crate::watch::stalled;
+use crate::watch::{stalled, until};
 
 /// Stand-ins answer at once, so a pipeline that is blocked for this long stays so.
 const STUCK_AFTER: Duration = Duration::from_secs(2);
@@ -44,11 +46,15 @@ impl Rehearsal {
         sinks: Vec<Box<dyn Sink>>,
     ) -> Result<Self, Invalid> {
         // An endpoint for each call tells the stand-in which call it answers, and has no limit, token or certificate.
-        settings.endpoints.clear();
+        let real = std::mem::take(&mut settings.endpoints);
         for (name, call) in &mut settings.rules.calls {
+            let mut endpoint = Endpoint::at("http://stand-in.invalid");
+            if let Some(real) = real.get(&call.endpoint) {
+                (endpoint.attempts, endpoint.retry_for) = (real.attempts, real.retry_for);
+            }
             call.endpoint.clone_from(name);
             call.batch.iter_mut().for_each(|batch| batch.wait = Duration::from_millis(1));
-            settings.endpoints.insert(name.clone(), Endpoint::at("http://stand-in.invalid"));
+            settings.endpoints.insert(name.clone(), endpoint);
         }
         settings.single = false;
         settings.limits.threads = Some(0);
@@ -74,6 +80,10 @@ impl Rehearsal {
             })),
         };
         Ok(Self { pipeline: Pipeline::start(settings, ports)?, store, deaths })
+    }
+
+    async fn started(&self) {
+        until(&self.pipeline, |status| status.role == Role::Active).await;
     }
 
     /// `Err` names what holds the records back.

@@ -9,29 +9,52 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use sluicebox_actors::port::{
-    Api, ApiFactory, Assignment, Batch, HttpRequest, HttpResponse, OffsetSpec, Offsets, Partition, PortResult,
+    Api, ApiFactory, Assignment, Batch, HttpRequest, HttpResponse, Message, OffsetSpec, Offsets, Partition, PortResult,
     Position, Refusal, Row, Sink, Source, SourceKind, TransportError,
 };
 use sluicebox_actors::rules::request::Request;
 use tokio::sync::mpsc;
 
-/// A finite source of the batches that are sent to it.
+/// A source of the batches that are sent to it, in one partition.
 pub struct Script {
+    kind: SourceKind,
     batches: Mutex<Option<mpsc::Receiver<Batch>>>,
     assigned: AtomicBool,
 }
 
 impl Script {
-    pub fn open() -> (Arc<Self>, mpsc::Sender<Batch>) {
+    /// Unless it is finite, the engine takes it for a topic: records can be pending, and time counts.
+    pub fn open(is_finite: bool) -> (Arc<Self>, mpsc::Sender<Batch>) {
         let (sender, receiver) = mpsc::channel(1);
-        (Arc::new(Self { batches: Mutex::new(Some(receiver)), assigned: AtomicBool::new(false) }), sender)
+        let kind = if is_finite { SourceKind::Finite } else { SourceKind::Log };
+        (Arc::new(Self { kind, batches: Mutex::new(Some(receiver)), assigned: AtomicBool::new(false) }), sender)
     }
+
+    /// A finite source of these messages.
+    pub fn of(messages: Vec<Message>) -> Arc<Self> {
+        let (script, batches) = Self::open(true);
+        batches.try_send(Batch { messages, end: Some(Ok(())), ..Batch::default() }).expect("the channel is new");
+        script
+    }
+}
+
+/// All the messages of a finite source.
+pub async fn read_all(source: &dyn Source) -> PortResult<Vec<Message>> {
+    let (mut batches, mut messages) = (source.read(Offsets::from([(0, 0)])), Vec::new());
+    while let Some(batch) = batches.recv().await {
+        messages.extend(batch.messages);
+        if let Some(end) = batch.end {
+            end?;
+            break;
+        }
+    }
+    Ok(messages)
 }
 
 #[async_trait]
 impl Source for Script {
     fn kind(&self) -> SourceKind {
-        SourceKind::Finite
+        self.kind
     }
 
     async fn assignment(&self) -> Assignment {
@@ -41,8 +64,8 @@ impl Source for Script {
         Assignment { topic_id: 1, partitions: vec![0], released: None }
     }
 
-    async fn locate(&self, _: OffsetSpec) -> PortResult<Offsets> {
-        Ok(Offsets::from([(0, 0)]))
+    async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
+        Ok(if spec == OffsetSpec::Committed { Offsets::new() } else { Offsets::from([(0, 0)]) })
     }
 
     fn read(&self, _: Offsets) -> mpsc::Receiver<Batch> {

@@ -185,3 +185,155 @@ fn a_preview_fails_when_the_rules_would_kill_or_hold_every_record() {
         assert!(report.contains("record.value") && report.contains(says), "{report}");
     }
 }
+
+/// A pipeline on a topic that is never read, with these rules.
+fn on_a_topic(rules: &str) -> String {
+    let head = "
+        name = 'job'
+        source = { type = 'kafka', brokers = '127.0.0.1:1', topic = 't', key = 'record.id' }
+        redis.url = 'redis://127.0.0.1:1'
+        endpoints.api = { url = 'http://127.0.0.1:1', attempts = 2, retry_for = '1m' }";
+    format!("{head}\n{rules}")
+}
+
+fn play(rules: &str, steps: &str) -> Launch {
+    let cases = format!("[[cases]]\nname = 'case'\nsteps = [{steps}]");
+    Launch::new(&["test", "job.toml"]).file("job.toml", on_a_topic(rules)).file("job.cases.toml", cases)
+}
+
+#[track_caller]
+fn passes(test: Launch) {
+    let mut test = test.start();
+    assert_eq!(test.wait(), Some(0), "{}", test.stdout());
+}
+
+const CACHE: &str = "
+    rules.calls.r = { endpoint = 'api', body = 'record.n' }
+    rules.writes = [{ key = 'r:{{key}}', value = 'calls.r' }]";
+
+#[test]
+fn cases_run_under_the_real_mode_of_coalescing() {
+    let steps = |last: &str| {
+        format!(
+            "{{ record = {{ id = 1, n = 1 }}, statuses.r = 503, wait = '10s', outcome = 'pending' }},
+             {{ record = {{ id = 1, n = 2 }}, answers.r = 'ok', wait = '1m', pending = 0, {last} }}"
+        )
+    };
+    let coalesced = steps("outcome = ['superseded', 'changed'], requests.r = [{ body = 2 }]");
+    let in_order = steps("outcome = ['changed', 'changed'], requests.r = [{ body = 1 }, { body = 2 }]");
+    let with_sink = format!("{CACHE}\nsinks = [{{ type = 'kafka', topic = '${{UNSET}}' }}]");
+    passes(play(CACHE, &coalesced));
+    passes(play(&with_sink, &in_order));
+    play(CACHE, &in_order).exits(1);
+}
+
+#[test]
+fn cases_let_time_pass_for_renewals_expiry_and_retries() {
+    let rules =
+        CACHE.replace("'record.n'", "'record.n', max_age = '10d'").replace("'calls.r'", "'calls.r', ttl = '12d'");
+    passes(play(
+        &rules,
+        "{ record = { id = 1, n = 1 }, answers.r = 'old', wait = '6d', requests.r = [{ body = 1 }] },
+         { wait = '4d', answers.r = 'new', outcome = [], redis = { 'r:1' = 'new' } },
+         { wait = '300d', calls = [], redis = {} }",
+    ));
+    passes(play(
+        CACHE,
+        "{ record = { id = 1, n = 1 }, statuses.r = 500, wait = '1h', outcome = 'pending' },
+         { record = { id = 2, n = 2 }, replies.r = [{ body = 'ok' }], outcome = 'changed', pending = 1 },
+         { wait = '2m', statuses.r = 500, outcome = 'dead', cause = '500' }",
+    ));
+}
+
+const ITEMS: &str = "
+    [rules.calls.tag]
+    endpoint = 'api'
+    for_each = 'record.words'
+    headers = { X-Tenant = 'record.tenant' }
+    form = { word = 'item' }
+    max_age = '1d'
+    fallback = 'spare'
+    [rules.calls.spare]
+    endpoint = 'api'
+    for_each = 'record.words'
+    body = 'item'
+    [rules.calls.rank]
+    endpoint = 'api'
+    for_each = 'calls.tag'
+    body = 'item'
+    result = 'response.body.rank'
+    batch = { max_items = 2, index = 'at' }
+    [[rules.writes]]
+    type = 'set'
+    key = 'tag:{{item}}'
+    for_each = 'calls.tag'
+    [[rules.writes]]
+    type = 'zset'
+    key = 'ranks'
+    score = 'calls.rank[0]'
+    [[rules.writes]]
+    type = 'publish'
+    key = 'changes'
+    value = 'key'";
+
+#[test]
+fn cases_see_items_headers_forms_members_and_notices() {
+    let step = "{ record = { id = 1, tenant = 't', words = ['a b', 'c'] }, \
+        replies.tag = [{ body = 'x' }, { body = 'y' }], answers.rank = [{ at = 1, rank = 7 }, { at = 0, rank = 2.0 }], \
+        requests.tag = [{ form.word = 'a b', headers.X-Tenant = 't' }, { body = 'word=c' }], \
+        redis = { 'tag:x' = [1], 'tag:y' = ['1'], ranks = { 1 = 2 } }, notices.changes = ['1'] }";
+    passes(play(ITEMS, step));
+    for (from, to) in [
+        ("X-Tenant = 't'", "X-Tenant = 'u'"),
+        (", { body = 'word=c' }", ""),
+        (", { body = 'y' }", ""),
+        ("'tag:x' = [1]", "'tag:x' = [1, 2]"),
+        ("{ 1 = 2 }", "{ 1 = 7 }"),
+        ("changes = ['1']", "changes = ['1', '1']"),
+    ] {
+        play(ITEMS, &step.replace(from, to)).exits(1);
+    }
+}
+
+#[test]
+fn a_preview_counts_items_and_renewals() {
+    let words: [&[&str]; 3] = [&["a", "b", "c"], &["c", "a", "b", "d"], &["e"]];
+    let records = [(1, words[0]), (1, words[1]), (2, words[2])];
+    let records = records.map(|(id, words)| json!({"id": id, "tenant": "t", "words": words}).to_string());
+    let preview =
+        Launch::new(&["preview", "job.toml", "--json", "--file", "in.jsonl"]).file("in.jsonl", records.join("\n"));
+    let report: Value = serde_json::from_str(&preview.file("job.toml", on_a_topic(ITEMS)).exits(0).stdout()).unwrap();
+    let calls = &report["calls"];
+    assert_eq!(json!([calls["tag"]["made"], calls["rank"]["made"], calls["rank"]["requests"]]), json!([5, 5, 3]));
+    assert_eq!((&calls["spare"]["is_fallback"], &calls["spare"]["made"]), (&json!(true), &json!(0)));
+    assert_eq!(calls["tag"]["samples"][0], "POST  [X-Tenant: t] word=a");
+    // Five results, each renewed after 70% to 95% of a day.
+    assert!((5..=7).contains(&calls["tag"]["renewals_a_day"].as_u64().unwrap()), "{report}");
+    assert!(report["coalescing"]["is_on"] == false && report["coalescing"]["reason"].to_string().contains("publish"));
+}
+
+#[test]
+fn a_preview_shows_the_bill_with_and_without_coalescing() {
+    let mut colors = Colors::enabled(1);
+    colors.set("rules.coalesce", true);
+    colors.set("rules.calls.square.debounce", "10m");
+    // Three bursts of five edits a minute apart, on three days.
+    let start = chrono::Utc::now().timestamp_millis() - 5 * 86_400_000;
+    let edits: Vec<_> = (0..15).map(|n| (start + n / 5 * 86_400_000 + n % 5 * 60_000, record("red", 10 + n))).collect();
+    colors.topic.send_all(edits.iter().map(|(time, text)| colors.topic.record().timestamp(*time).payload(&**text)));
+    let report = command(&["preview"], &colors.config).exits(0).stdout();
+    assert!(report.contains("on, because the rules say so"), "{report}");
+    assert!(report.contains("30 without coalescing; with it, 6 as published, 2 as a backlog"), "{report}");
+
+    colors.set("rules.calls.square.debounce", "0s");
+    let sluicebox = colors.start();
+    let mut rules = sluicebox.get("/rules")["rules"].clone();
+    rules["calls"]["square"]["debounce"] = "10m".into();
+    let dry_run = sluicebox.call("PUT", "/rules?dry_run", &rules.to_string()).ok();
+    let bills = ["current", "proposed"].map(|which| &dry_run[which]["coalesced"]["as_published"]["math"]);
+    assert_eq!(json!(bills), json!([30, 6]));
+    // Its sink would turn coalescing off, which the rules must say themselves.
+    rules.as_object_mut().unwrap().remove("coalesce");
+    rules["calls"]["square"].as_object_mut().unwrap().remove("debounce");
+    assert_eq!(sluicebox.call("PUT", "/rules?dry_run", &rules.to_string()).status, 422);
+}

@@ -4,7 +4,7 @@ use crate::support::eventually;
 use crate::support::sluicebox::Launch;
 
 #[test]
-fn it_shows_each_record_and_the_gate() {
+fn it_shows_each_record_the_gate_a_burst_and_an_outage() {
     let shown = Launch::new(&["demo"]).exits(0).stdout();
     let column = |label: &str| {
         shown.lines().filter_map(|line| Some(line.trim().strip_prefix(label)?.trim())).collect::<Vec<_>>()
@@ -16,6 +16,16 @@ fn it_shows_each_record_and_the_gate() {
     for said in ["is WAITING", "Records processed: 0", "is ENABLED", "is DISABLED", "6 records needed 6 calls"] {
         assert!(shown.contains(said), "{shown}");
     }
+
+    // The burst, then what readers see during the outage and after it.
+    let stored = [("False", 60), ("False", 60), ("True", 97)];
+    assert_eq!(
+        column("stored")[6..],
+        stored.map(|(is_prime, n)| format!("color:red:is_prime = {is_prime}, color:red:square = {}", n * n))
+    );
+    assert!(column("records").iter().all(|ended| ended.contains("superseded") && !ended.contains("dead")), "{shown}");
+    let answers = column("answers").into_iter().map(|line| line.split(',').next().unwrap().parse().unwrap());
+    assert!(matches!(answers.collect::<Vec<u32>>()[..], [2..=20, 2..=6]), "{shown}");
 }
 
 #[test]

@@ -110,10 +110,7 @@ impl Actor for Ingest {
 
     fn started(&mut self, ctx: &mut Context<Self>) {
         self.await_assignment(ctx);
-        ctx.run_interval(TICK, |ingest, ctx| {
-            ingest.checkpoint(true);
-            ingest.report(ctx);
-        });
+        ctx.run_later(TICK, Self::tick);
         if self.services.source.kind() == SourceKind::Queue {
             ctx.run_interval(QUEUE_CHECKPOINT, |ingest, _| ingest.checkpoint(false));
         }
@@ -121,6 +118,13 @@ impl Actor for Ingest {
 }
 
 impl Ingest {
+    /// Not an interval, which would make up for every tick that it missed while the clock jumped ahead.
+    fn tick(&mut self, ctx: &mut Context<Self>) {
+        self.checkpoint(true);
+        self.report(ctx);
+        ctx.run_later(TICK, Self::tick);
+    }
+
     pub fn new(
         services: Arc<Services>,
         threads: Vec<Thread>,

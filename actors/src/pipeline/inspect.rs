@@ -2,15 +2,17 @@
 
 use super::repair::key_name;
 use super::{Error, Pipeline, Selection};
+use crate::control::mode;
 use crate::flow::gate::Gate;
 use crate::ingest::{InspectKey, LiveKey};
 use crate::live::ruleset::LiveCall;
 use crate::port::{KeyName, Target};
+use crate::rules::spec::RulesSpec;
 use crate::state::effects::{Calm, Outcome};
 use crate::state::stored::{Damage, decode_job};
 use crate::state::{Context, KeyState, transition};
 use crate::status::explain::{escape, explain, write_name};
-use crate::status::view::{CallStatus, Explanation, RulesView, Status, StoredValue, WriteName};
+use crate::status::view::{CallStatus, Coalescing, Explanation, RulesView, Status, StoredValue, WriteName};
 
 /// How many of a key's values an explanation shows, and how much of each.
 const VALUES_READ: usize = 100;
@@ -64,6 +66,13 @@ impl Pipeline {
         let (version, rules) =
             history.first().map_or((0, &self.services.settings.rules), |live| (live.version, &live.rules));
         RulesView { version, rules: rules.clone(), history }
+    }
+
+    /// Whether these rules would coalesce if they were put in force, or why they would be refused.
+    pub fn check_rules(&self, rules: &RulesSpec) -> Result<Coalescing, Error> {
+        let live = self.services.snapshot.lock().history.first().cloned();
+        let (_, mode) = mode::compile(rules, &self.services.context, live.as_ref()).map_err(Error::Invalid)?;
+        Ok(mode.coalescing)
     }
 
     /// The key as the store has it, with its first pending record.

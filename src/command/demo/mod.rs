@@ -9,10 +9,12 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::TryStreamExt;
+use futures_util::stream::FuturesOrdered;
 use rdkafka::ClientConfig;
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{FutureProducer, FutureRecord};
-use serde_json::json;
+use serde_json::{Value, json};
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::memory::MemoryStore;
 use sluicebox_actors::pipeline::Pipeline;
@@ -51,7 +53,8 @@ pub async fn run(options: Options) -> Result<()> {
 
     // Unlike a real broker, the built-in one sits out the whole wait even when a message has come.
     let text = COLORS.replace("[source]", "[source]\nproperties.fetch.wait.max.ms = 10");
-    let text = text.replace("localhost:9092", &brokers).replace("http://localhost:5000", &api::serve()?);
+    let outage = api::Outage::default();
+    let text = text.replace("localhost:9092", &brokers).replace("http://localhost:5000", &api::serve(outage.clone())?);
     let mut config = Config::parse(Path::new("config/colors.toml"), &text, &|_| None)?;
     let listen = Listen(SocketAddr::new(Listen::default().0.ip(), options.port));
     config.sections.admin = Some(AdminSection { listen, ..AdminSection::default() });
@@ -64,7 +67,7 @@ pub async fn run(options: Options) -> Result<()> {
     let dashboard = options.serve.then(|| admin::serve(instance)).transpose()?;
 
     let show = async {
-        Story { pipeline: &pipeline, producer: &producer, store, printed }.tell().await?;
+        Story { pipeline: &pipeline, producer: &producer, store, printed, outage }.tell().await?;
         let Some(address) = dashboard else {
             return Ok(say("`sluicebox demo --serve` keeps it running on generated traffic, with the dashboard.")?);
         };
@@ -87,6 +90,14 @@ impl Producer {
         self.0.send(record, Duration::ZERO).await.map_err(|(error, _)| error)?;
         Ok(())
     }
+
+    /// Sends a record for each color and value, all at once and in order.
+    async fn send_all(&self, records: impl IntoIterator<Item = (String, Value)>) -> Result<()> {
+        let send = async |(color, value): (String, Value)| {
+            self.send(DATA, &color, &json!({"color": color, "value": value}).to_string()).await
+        };
+        records.into_iter().map(send).collect::<FuturesOrdered<_>>().try_collect().await
+    }
 }
 
 /// A swelling stream in which most records repeat their key's value, and now and then one is faulty.
@@ -106,10 +117,9 @@ async fn generate(producer: &Producer) -> Result<()> {
                 (name, shade) => format!("{name}-{shade}"),
             };
             let value = if records.is_empty() && tick % 200 == 20 { json!("seven") } else { json!(values[at]) };
-            records.push((json!({"color": color, "value": value}).to_string(), color));
+            records.push((color, value));
         }
-        let sends = records.iter().map(|(record, color)| producer.send(DATA, color, record));
-        futures_util::future::try_join_all(sends).await?;
+        producer.send_all(records).await?;
         sleep(Duration::from_millis(100)).await;
     }
     Ok(())

@@ -49,6 +49,11 @@ impl MemoryStore {
         self.0.lock().values.all().collect()
     }
 
+    /// The attributes of a vector set's member, as JSON.
+    pub fn attributes(&self, target: &Target) -> Option<Bytes> {
+        self.0.lock().values.attributes(target)
+    }
+
     /// What was appended to streams or published since this was last asked.
     pub fn take_notices(&self) -> Vec<Write> {
         std::mem::take(&mut self.0.lock().values.notices)

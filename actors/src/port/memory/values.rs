@@ -21,6 +21,8 @@ pub(super) struct Values {
 struct Stored {
     kind: DataType,
     parts: BTreeMap<String, Bytes>,
+    /// Those of a vector set's members.
+    attributes: BTreeMap<String, Bytes>,
 }
 
 /// A type as Redis sees it, and the bytes of each vector.
@@ -113,6 +115,10 @@ impl Values {
         stored.parts.get(target.part.as_str()).cloned()
     }
 
+    pub fn attributes(&self, target: &Target) -> Option<Bytes> {
+        self.get(&target.name)?.attributes.get(target.part.as_str()).filter(|json| !json.is_empty()).cloned()
+    }
+
     pub fn all(&self) -> impl Iterator<Item = (Target, Bytes)> {
         let present = self.names.iter().filter_map(|(name, stored)| Some((name, stored.get()?)));
         present.filter(|(_, stored)| !stored.kind.is_notice()).flat_map(|(name, stored)| {
@@ -139,7 +145,8 @@ impl Values {
             self.claims.insert(write.target.clone(), kept);
         }
         let entry = self.names.remove(name.as_str()).filter(|entry| entry.get().is_some());
-        let mut entry = entry.unwrap_or(Expiring(Stored { kind: *kind, parts: BTreeMap::new() }, None));
+        let mut entry = entry
+            .unwrap_or(Expiring(Stored { kind: *kind, parts: BTreeMap::new(), attributes: BTreeMap::new() }, None));
         match &write.op {
             Op::Put { arguments, ttl } | Op::Renew { arguments, ttl } => {
                 let value = if *kind == DataType::Geo {
@@ -150,9 +157,14 @@ impl Values {
                 entry.0.parts.insert(part.to_string(), value.unwrap_or_default());
                 if *kind == DataType::String {
                     entry = Expiring::new(entry.0, *ttl);
+                } else if *kind == DataType::Vset {
+                    entry.0.attributes.insert(part.to_string(), arguments.get(1).cloned().unwrap_or_default());
                 }
             }
-            Op::Delete => drop(entry.0.parts.remove(part.as_str())),
+            Op::Delete => {
+                entry.0.parts.remove(part.as_str());
+                entry.0.attributes.remove(part.as_str());
+            }
             Op::Expire(ttl) => entry = Expiring::new(entry.0, *ttl),
             Op::Claim => {}
         }
