@@ -17,6 +17,8 @@ mod live_rules;
 mod manual;
 mod proxies;
 mod repairs;
+mod requests;
+mod search;
 mod secrets;
 mod start_up;
 mod whole_pipeline;

@@ -26,6 +26,7 @@ pub static IS_REDIS_6: LazyLock<bool> = LazyLock::new(|| {
 /// One `redis-server`, killed when dropped. It saves only when told to.
 pub struct Redis {
     pub port: u16,
+    program: &'static str,
     process: Child,
     dir: TempDir,
 }
@@ -35,19 +36,33 @@ impl Redis {
         Self::with("")
     }
 
+    /// One that has vector sets, whatever the other tests run on.
+    pub fn version_8() -> Self {
+        static PATH: LazyLock<String> = LazyLock::new(|| {
+            let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/redis-8")).output().unwrap();
+            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+            String::from_utf8(output.stdout).unwrap().trim().into()
+        });
+        Self::launch_program(&PATH, String::new)
+    }
+
     /// With more lines of `redis.conf`.
     pub fn with(config: &str) -> Self {
         Self::launch(|| config.into())
     }
 
+    fn launch(config: impl FnMut() -> String) -> Self {
+        Self::launch_program(&PROGRAM, config)
+    }
+
     /// Another process may take a free port first, so `config` is asked again for each attempt.
-    fn launch(mut config: impl FnMut() -> String) -> Self {
+    fn launch_program(program: &'static str, mut config: impl FnMut() -> String) -> Self {
         let mut log = String::new();
         for _ in 0..5 {
             let (dir, port) = (TempDir::new().unwrap(), free_port());
             let base = format!("bind 127.0.0.1\nport {port}\nlogfile redis.log\n");
             fs::write(dir.path().join("redis.conf"), base + &config()).unwrap();
-            let mut server = Self { port, process: spawn(&dir), dir };
+            let mut server = Self { port, program, process: spawn(program, &dir), dir };
             if server.listens() {
                 return server;
             }
@@ -111,7 +126,7 @@ impl Redis {
     pub fn restart(&mut self) {
         self.kill();
         eventually("Redis has its port again", || {
-            self.process = spawn(&self.dir);
+            self.process = spawn(self.program, &self.dir);
             self.listens()
         });
     }
@@ -132,10 +147,10 @@ impl Drop for Redis {
     }
 }
 
-fn spawn(dir: &TempDir) -> Child {
+fn spawn(program: &str, dir: &TempDir) -> Child {
     let config = fs::read_to_string(dir.path().join("redis.conf")).unwrap();
     let flags: &[&str] = if config.contains("sentinel monitor") { &["--sentinel"] } else { &["--save", ""] };
-    let mut command = Command::new(&*PROGRAM);
+    let mut command = Command::new(program);
     command.arg("redis.conf").args(flags).current_dir(dir).stdin(Stdio::null());
     command.spawn().expect("redis-server is missing: tests/run installs it")
 }
