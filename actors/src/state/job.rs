@@ -30,7 +30,8 @@ pub struct Job {
     pub queued_ms: i64,
     /// When the oldest change that it stands for was published.
     pub since_ms: i64,
-    /// It is `changed` whatever its calls and writes say: it is its key's first, or a watched field differs.
+    /// It is `changed` whatever its calls and writes say: it is its key's first, or a watched field or an
+    /// immediate write differs.
     pub is_news: bool,
     /// It writes every value, also those that seem to be in place.
     pub rewrites: bool,

@@ -88,7 +88,13 @@ impl Transition<'_> {
             return Err(Outcome::Late);
         }
         let latest = self.state.accepted.latest.as_deref();
-        job.is_news = latest.is_none_or(|latest| rules.watch_differs(latest, &job.record));
+        // Immediate writes do not wait for the job, so by its turn they can no longer tell whether it changed them.
+        let changes_immediates = |latest| {
+            let before = self.scope(latest, self.state.accepted.before.as_deref());
+            rules.has_immediate_writes() && self.wants(true, &before, 0).wanted != self.wants(true, &scope, 0).wanted
+        };
+        job.is_news =
+            latest.is_none_or(|latest| rules.watch_differs(latest, &job.record) || changes_immediates(latest));
         Ok(action)
     }
 

@@ -182,9 +182,6 @@ impl Transition<'_> {
             .0;
         writes.append(&mut diff.writes);
         writes.extend(notices.into_iter().filter(|notice| self.refusal(notice).is_none()));
-        if let Some(newest) = self.state.queue.back_mut().filter(|_| diff.differs) {
-            newest.is_news = true;
-        }
         self.state.unsaved.body |= diff.differs;
         self.state.body.immediate_outputs = if cursor.latest.is_some() { diff.outputs } else { Vec::new() };
         self.state.followed = fingerprint;
