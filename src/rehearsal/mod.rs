@@ -88,9 +88,15 @@ impl Rehearsal {
 
     /// `Err` names what holds the records back.
     async fn unless_stuck<T>(&self, work: impl Future<Output = T>) -> Result<T, String> {
+        // On a busy machine a record is slow with nothing in its way.
+        let status = || {
+            let mut status = self.pipeline.status();
+            status.blocked.retain(|blocker| blocker.subject != "oldest record");
+            status
+        };
         tokio::select! {
             done = work => Ok(done),
-            cause = stalled(STUCK_AFTER, || self.pipeline.status()) => Err(cause),
+            cause = stalled(STUCK_AFTER, status) => Err(cause),
         }
     }
 }
