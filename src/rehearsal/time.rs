@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::{advance, pause, resume, sleep};
 
 /// A long wait is taken in this many jumps, so a timer fires late by at most this share of it.
-const JUMPS: u32 = 1000;
+const JUMPS: u32 = 200;
 /// After a jump, the engine gets this long for what has become due.
 const CATCH_UP: Duration = Duration::from_secs(2);
 
