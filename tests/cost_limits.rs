@@ -74,12 +74,14 @@ impl Source for Tickets {
     async fn close(&self) {}
 }
 
+/// When a request came, and its tokens unless it was refused.
+type Arrival = (Instant, Option<u64>);
+
 /// Takes a request only if its tokens and those of the last minute stay within the limit.
 #[derive(Clone)]
 struct Model {
     tokens_a_minute: u64,
-    /// When each request came, and its tokens unless it was refused.
-    requests: Arc<Mutex<Vec<(Instant, Option<u64>)>>>,
+    requests: Arc<Mutex<Vec<Arrival>>>,
 }
 
 impl Model {
