@@ -179,6 +179,8 @@ fn records_that_unpack_a_thousandfold_do_not_fill_the_memory() {
         colors.topic.send_all((0..30).map(|partition| colors.topic.record().partition(partition).payload(&huge)));
     }
     colors.set("limits.max_buffer", "16MiB");
+    colors.set("limits.max_pending", "4MiB");
+    colors.set("rules.coalesce", false);
     colors.config.remove("sinks");
     colors.api.hold(|_| true);
     let sluicebox = colors.start();

@@ -1,6 +1,5 @@
 //! What the actors' unit tests share: paused time, probes in place of neighbours, and fake ports.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,14 +7,13 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use async_trait::async_trait;
-use tokio::sync::{Mutex, mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::live::ruleset::Ruleset;
 use crate::memory::MemoryStore;
 use crate::pipeline::{self, Ports};
 use crate::port::{self, *};
-use crate::rules::spec::{Invalid, RulesSpec};
+use crate::rules::spec::Invalid;
 use crate::rules::{CompileContext, Rules};
 use crate::services::Services;
 use crate::settings::{Endpoint, Limits, Settings};
@@ -31,7 +29,7 @@ pub const COLORS: &str = r#"
 /// Runs a test on one thread, where time passes only when nothing else can happen.
 pub fn run(test: impl Future<Output = ()>) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
-    let bounded = async { timeout(Duration::from_secs(7200), test).await.expect("the test is stuck") };
+    let bounded = async { timeout(Duration::from_secs(200_000), test).await.expect("the test is stuck") };
     tokio::task::LocalSet::new().block_on(&runtime, bounded);
 }
 
@@ -96,28 +94,39 @@ pub fn color(offset: Offset, color: &str, value: i64) -> port::Message {
     message(offset, &format!(r#"{{"color":"{color}","value":{value}}}"#))
 }
 
-/// A log of one partition, which the test appends to.
+/// A log of two partitions, which the test appends to.
 pub struct FakeSource {
-    pub log: tokio::sync::watch::Sender<Vec<port::Message>>,
-    pub committed: parking_lot::Mutex<Offsets>,
-    pub assign: mpsc::UnboundedSender<Assignment>,
+    pub log: watch::Sender<Vec<port::Message>>,
+    pub committed: Arc<parking_lot::Mutex<Offsets>>,
+    assign: mpsc::UnboundedSender<Assignment>,
     assignments: Mutex<mpsc::UnboundedReceiver<Assignment>>,
 }
 
 impl FakeSource {
     pub fn new() -> Arc<Self> {
-        let (assign, assignments) = mpsc::unbounded_channel();
-        assign.send(Assignment { topic_id: 1, partitions: vec![0], released: None }).unwrap();
-        Arc::new(Self {
-            log: Default::default(),
-            committed: Default::default(),
-            assign,
-            assignments: assignments.into(),
-        })
+        Self::on(Default::default(), Default::default())
     }
 
-    pub fn publish(&self, name: &str, value: i64) {
-        self.log.send_modify(|log| log.push(color(log.len() as Offset, name, value)));
+    /// The same log and group, for another instance.
+    pub fn twin(&self) -> Arc<Self> {
+        Self::on(self.log.clone(), self.committed.clone())
+    }
+
+    fn on(log: watch::Sender<Vec<port::Message>>, committed: Arc<parking_lot::Mutex<Offsets>>) -> Arc<Self> {
+        let (assign, assignments) = mpsc::unbounded_channel();
+        assign.send(Assignment { topic_id: 1, partitions: vec![0, 1], released: None }).unwrap();
+        Arc::new(Self { log, committed, assign, assignments: assignments.into() })
+    }
+
+    /// Returns once the instance has let go of what it had.
+    pub async fn assign(&self, partitions: &[Partition]) {
+        let (released, release) = oneshot::channel();
+        self.assign.send(Assignment { topic_id: 1, partitions: partitions.into(), released: Some(released) }).unwrap();
+        release.await.unwrap_err();
+    }
+
+    pub fn end(&self, partition: Partition) -> Offset {
+        self.log.borrow().iter().rfind(|message| message.partition == partition).map_or(0, |last| last.offset + 1)
     }
 }
 
@@ -134,16 +143,21 @@ impl Source for FakeSource {
     async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
         Ok(match spec {
             OffsetSpec::Committed => self.committed.lock().clone(),
-            OffsetSpec::Latest => [(0, self.log.borrow().len() as Offset)].into(),
-            OffsetSpec::Earliest | OffsetSpec::Time(_) => [(0, 0)].into(),
+            OffsetSpec::Latest => [(0, self.end(0)), (1, self.end(1))].into(),
+            OffsetSpec::Earliest | OffsetSpec::Time(_) => [(0, 0), (1, 0)].into(),
         })
     }
 
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch> {
-        let ((sender, batches), mut log, mut next) = (mpsc::channel(1), self.log.subscribe(), starts[&0] as usize);
+        let ((sender, batches), mut log, mut next) = (mpsc::channel(1), self.log.subscribe(), 0);
+        let is_wanted =
+            move |message: &port::Message| starts.get(&message.partition).is_some_and(|&start| message.offset >= start);
         actix::spawn(async move {
-            while let Ok(messages) = log.wait_for(|log| log.len() > next).await.map(|log| log[next..].to_vec()) {
+            let take =
+                |log: watch::Ref<'_, Vec<port::Message>>, next: usize| log[next..log.len().min(next + 500)].to_vec();
+            while let Ok(mut messages) = log.wait_for(|log| log.len() > next).await.map(|log| take(log, next)) {
                 next += messages.len();
+                messages.retain(&is_wanted);
                 if sender.send(Batch { messages, ..Batch::default() }).await.is_err() {
                     return;
                 }
@@ -153,91 +167,90 @@ impl Source for FakeSource {
     }
 
     fn commit(&self, positions: &BTreeMap<Partition, Position>) {
-        self.committed.lock().insert(0, positions[&0].offset());
+        self.committed.lock().extend(positions.iter().map(|(&partition, position)| (partition, position.offset())));
     }
 
     async fn close(&self) {}
 }
 
-pub fn services(settings: Settings, store: &MemoryStore, source: Arc<FakeSource>) -> Arc<Services> {
-    services_with_calls(settings, store, source).0
+/// For an actor that is tested by itself.
+pub fn services(settings: Settings, store: &MemoryStore) -> Arc<Services> {
+    let ports = ports(store, FakeSource::new(), &Arc::default());
+    Arc::new(pipeline::services(settings, &ports, 1).unwrap())
 }
 
-/// Its API's calls come to the test, which answers them or not.
-pub fn services_with_calls(
-    settings: Settings,
-    store: &MemoryStore,
-    source: Arc<FakeSource>,
-) -> (Arc<Services>, Inbox<Call>) {
-    let (store, blockers, (sender, calls)) = (Arc::new(store.clone()), Default::default(), mpsc::unbounded_channel());
-    let api: ApiFactory = Arc::new(move |_| Rc::new(Probe(sender.clone())));
-    let ports = Ports { source, control: None, store, sinks: Vec::new(), api: Some(api), blockers, on_dead: None };
-    (Arc::new(pipeline::services(settings, &ports, 1).unwrap()), Inbox(calls))
+pub fn ports(store: &MemoryStore, source: Arc<FakeSource>, api: &Arc<FakeApi>) -> Ports {
+    let (store, blockers, api) = (Arc::new(store.clone()), Default::default(), api.clone());
+    let api: ApiFactory = Arc::new(move |_| Rc::new(api.clone()));
+    Ports { source, control: None, store, sinks: Vec::new(), api: Some(api), blockers, on_dead: None }
 }
 
-type Script = Box<dyn Fn(&str, usize) -> (u64, Result<HttpResponse, TransportError>)>;
+/// A request, as the API saw it.
+#[derive(Debug, Clone)]
+pub struct Asked {
+    pub at: Instant,
+    pub path: String,
+    pub body: String,
+    pub idempotency_key: Option<u128>,
+    /// How many others were in flight.
+    pub in_flight: usize,
+}
 
-/// Its script gets a request's body and the count of requests in flight, and gives a delay in ms and a reply.
+/// A delay in milliseconds, and what comes after it.
+pub type Scripted = (u64, Result<HttpResponse, TransportError>);
+type Script = Box<dyn Fn(&Asked) -> Scripted + Send>;
+
+/// Until it is given a script, it echoes each body after 5 ms.
+#[derive(Default)]
 pub struct FakeApi {
-    script: Script,
-    in_flight: std::cell::Cell<usize>,
-    pub requests: RefCell<Vec<(Instant, String)>>,
+    script: parking_lot::Mutex<Option<Script>>,
+    in_flight: Arc<()>,
+    pub requests: parking_lot::Mutex<Vec<Asked>>,
 }
 
 impl FakeApi {
-    pub fn new(script: impl Fn(&str, usize) -> (u64, Result<HttpResponse, TransportError>) + 'static) -> Rc<Self> {
-        Rc::new(Self { script: Box::new(script), in_flight: 0.into(), requests: RefCell::default() })
+    pub fn answer(&self, script: impl Fn(&Asked) -> Scripted + Send + 'static) {
+        *self.script.lock() = Some(Box::new(script));
     }
 
     pub fn count(&self) -> usize {
-        self.requests.borrow().len()
+        self.requests.lock().len()
+    }
+
+    /// The bodies since this was last asked.
+    pub fn take_bodies(&self) -> Vec<String> {
+        self.requests.lock().drain(..).map(|asked| asked.body).collect()
     }
 }
 
-pub fn reply(status: u16, json: &str) -> Result<HttpResponse, TransportError> {
-    Ok(HttpResponse { status, is_json: true, retry_after: None, body: json.to_owned().into() })
+pub fn reply(delay_ms: u64, status: u16, json: &str) -> Scripted {
+    (delay_ms, Ok(HttpResponse { status, is_json: true, retry_after: None, body: json.to_owned().into() }))
+}
+
+pub fn echo(asked: &Asked) -> Scripted {
+    reply(5, 200, &asked.body)
+}
+
+pub fn unreachable(_: &Asked) -> Scripted {
+    (1, Err(TransportError::Unreachable("connection refused".into())))
 }
 
 #[async_trait(?Send)]
-impl Api for FakeApi {
-    async fn send(&self, request: HttpRequest<'_>) -> Result<HttpResponse, TransportError> {
-        let body = String::from_utf8(request.request.body.clone().unwrap().into()).unwrap();
-        let (delay, reply) = (self.script)(&body, self.in_flight.replace(self.in_flight.get() + 1));
-        self.requests.borrow_mut().push((Instant::now(), body));
-        if delay > 0 {
-            pass(delay).await;
+impl Api for Arc<FakeApi> {
+    async fn send(
+        &self,
+        HttpRequest { request, idempotency_key, .. }: HttpRequest<'_>,
+    ) -> Result<HttpResponse, TransportError> {
+        let (in_flight, _counted) = (Arc::strong_count(&self.in_flight) - 1, self.in_flight.clone());
+        let body = String::from_utf8_lossy(request.body.as_deref().unwrap_or_default()).into_owned();
+        let asked = Asked { at: Instant::now(), path: request.target.to_string(), body, idempotency_key, in_flight };
+        let (delay_ms, reply) = self.script.lock().as_ref().map_or_else(|| echo(&asked), |script| script(&asked));
+        self.requests.lock().push(asked);
+        if delay_ms > 0 {
+            pass(delay_ms).await;
         }
-        self.in_flight.set(self.in_flight.get() - 1);
         reply
     }
-}
-
-pub struct Call {
-    pub body: String,
-    pub reply: oneshot::Sender<String>,
-}
-
-#[async_trait(?Send)]
-impl Api for Probe<Call> {
-    async fn send(&self, request: HttpRequest<'_>) -> Result<HttpResponse, TransportError> {
-        let (sender, answer) = oneshot::channel();
-        let body = String::from_utf8(request.request.body.clone().unwrap().into()).unwrap();
-        let _ = self.0.send(Call { body, reply: sender });
-        match answer.await {
-            Ok(json) => reply(200, &json),
-            Err(_) => std::future::pending().await,
-        }
-    }
-}
-
-/// Answers a call with its own body.
-pub fn echo(call: Call) {
-    let _ = call.reply.send(call.body);
-}
-
-/// Compiles `rules` as Control would.
-pub fn ruleset(services: &Services, rules: &RulesSpec) -> Arc<Ruleset> {
-    Arc::new(Ruleset::new(Rules::compile(rules, &services.context).unwrap(), None, &services.metrics, 0))
 }
 
 pub fn context(settings: &Settings) -> CompileContext {

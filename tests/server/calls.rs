@@ -83,7 +83,8 @@ fn a_redirect_and_a_reply_too_large_are_dead_at_once() {
 
 #[test]
 fn one_failing_key_holds_up_no_other_and_one_failing_call_kills_nothing() {
-    let colors = Colors::enabled(1);
+    let mut colors = Colors::enabled(1);
+    colors.set("endpoints.math.retry_for", "1s");
     // Red's values are the multiples of five.
     colors
         .api

@@ -92,7 +92,7 @@ fn redis_refuses_a_former_owners_writes() {
 }
 
 #[test]
-fn the_offset_never_passes_unfinished_work_and_an_expired_token_kills_nothing() {
+fn a_pending_record_outlives_its_owner_and_an_expired_token_kills_nothing() {
     let mut colors = Colors::enabled(1);
     colors.set("endpoints.math.attempts", 2);
     let mut first = colors.start();
@@ -100,7 +100,8 @@ fn the_offset_never_passes_unfinished_work_and_an_expired_token_kills_nothing() 
     let values = [("slow", 10), ("a", 11), ("b", 12), ("c", 13)];
     values.iter().for_each(|&(color, value)| colors.send(color, value));
     eventually_eq(|| ["a", "b", "c"].map(|color| colors.stored(color)), ["121 True", "144 False", "169 True"]);
-    assert_eq!(first.status()["partitions"][0]["offset"], 0);
+    eventually_eq(|| first.status()["pending"]["keys"].clone(), 1);
+    eventually_eq(|| first.status()["partitions"][0]["offset"].clone(), 4);
     first.kill();
     colors.expire_lease();
 
@@ -114,7 +115,7 @@ fn the_offset_never_passes_unfinished_work_and_an_expired_token_kills_nothing() 
     eventually_eq(|| colors.stored("slow"), "100 False");
     assert!(colors.api.calls()[before..].iter().all(|call| call.body["value"] == 10));
     assert_eq!(second.count("dead"), 0);
-    eventually_eq(|| second.status()["partitions"][0]["offset"].clone(), 4);
+    eventually_eq(|| second.status()["pending"]["keys"].clone(), 0);
 }
 
 #[test]

@@ -10,6 +10,8 @@ mod feed;
 #[cfg(test)]
 mod fuzz;
 pub mod mode;
+#[cfg(test)]
+mod tests;
 
 use std::rc::Rc;
 use std::sync::Arc;

@@ -35,13 +35,13 @@ struct Instance {
 
 impl Instance {
     fn start(store: &MemoryStore, rules: &str, backlog: &[&str]) -> Self {
-        Self::on(services(settings(rules), store, FakeSource::new()), backlog)
+        Self::on(services(settings(rules), store), backlog)
     }
 
     fn on(services: Arc<Services>, backlog: &[&str]) -> Self {
         let ((feed, messages), (recipient, ingest)) = (mpsc::unbounded_channel(), probe());
         let instance = Self {
-            control: Control::start(services.clone(), Some(Box::new(Feed(messages, Instant::now()))), recipient),
+            control: Control::start(services.clone(), Some(Box::new(Feed(messages, Instant::now()))), recipient).0,
             services,
             ingest,
             feed,
@@ -73,8 +73,13 @@ impl Instance {
 }
 
 fn filter(text: &str) -> Request {
-    Request::SetRules(Box::new(RulesSpec { filter: Some(text.into()), ..RulesSpec::default() }))
+    Request::SetRules {
+        rules: Box::new(RulesSpec { filter: Some(text.into()), ..RulesSpec::default() }),
+        expected: None,
+    }
 }
+
+const ROLLBACK: Request = Request::Rollback { to: None, expected: None };
 
 #[test]
 fn nothing_is_directed_until_the_backlog_is_read_to_its_end() {
@@ -147,16 +152,16 @@ fn live_rules_stay_until_the_file_changes_and_roll_back() {
     run(async {
         let store = MemoryStore::default();
         let instance = Instance::start(&store, "", &[]);
-        assert!(matches!(instance.ask(Request::Rollback).await, Err(Error::Conflict(_))));
+        assert!(matches!(instance.ask(ROLLBACK).await, Err(Error::Conflict(_))));
         assert!(matches!(instance.ask(filter("1 +")).await, Err(Error::Invalid(_))));
         instance.ask(filter("true")).await.unwrap();
         assert_eq!(Instance::start(&store, "", &[]).rules().await, (2, Some("true".into())));
         assert_eq!(Instance::start(&store, "filter = 'false'", &[]).rules().await, (3, Some("false".into())));
         for expected in [(4, Some("true".into())), (5, None)] {
-            instance.ask(Request::Rollback).await.unwrap();
+            instance.ask(ROLLBACK).await.unwrap();
             assert_eq!(instance.rules().await, expected);
         }
-        assert!(matches!(instance.ask(Request::Rollback).await, Err(Error::Conflict(_))));
+        assert!(matches!(instance.ask(ROLLBACK).await, Err(Error::Conflict(_))));
         let history =
             Vec::from_iter(instance.services.snapshot.lock().history.iter().map(|version| version.from.clone()));
         assert_eq!(history, ["rollback to version 1", "rollback to version 2", "file", "api", "file"]);
@@ -178,7 +183,7 @@ fn an_instance_that_lacks_an_endpoint_holds_and_says_why() {
     run(async {
         let (store, mut bare) = (MemoryStore::default(), settings(""));
         bare.endpoints.clear();
-        let mut lacking = Instance::on(services(bare, &store, FakeSource::new()), &[]);
+        let mut lacking = Instance::on(services(bare, &store), &[]);
         assert!(lacking.ingest.next().await.ruleset.is_some());
         let _other = Instance::start(&store, COLORS, &[]);
         assert!(lacking.ingest.next().await.ruleset.is_none());
@@ -197,7 +202,45 @@ fn a_store_that_forgot_gets_the_commands_back() {
         for forgotten in [enabled, Default::default()] {
             store.restore(forgotten);
             assert!(instance.gates().await.iter().all(|gate| *gate == Gate::Paused));
-            assert!(store.control(Token::ABSENT).await.unwrap().1.unwrap().contains("PAUSED"));
+            assert!(store.document(DocumentName::Control, Token::ABSENT).await.unwrap().1.unwrap().contains("PAUSED"));
         }
+    });
+}
+
+#[test]
+fn an_old_instance_that_restarts_does_not_bring_its_file_back() {
+    run(async {
+        let store = MemoryStore::default();
+        for (file, version, in_force) in [("true", 1, "true"), ("false", 2, "false"), ("true", 2, "false")] {
+            let instance = Instance::start(&store, &format!("filter = '{file}'"), &[]);
+            assert_eq!(instance.rules().await, (version, Some(in_force.into())));
+        }
+    });
+}
+
+#[test]
+fn of_two_changes_to_the_version_that_both_saw_one_is_refused() {
+    run(async {
+        let instance = Instance::start(&MemoryStore::default(), "", &[]);
+        for text in ["true", "false"] {
+            instance.ask(filter(text)).await.unwrap();
+        }
+        instance.ask(Request::Rollback { to: Some(2), expected: Some(3) }).await.unwrap();
+        assert!(matches!(
+            instance.ask(Request::Rollback { to: Some(2), expected: Some(3) }).await,
+            Err(Error::Conflict(_))
+        ));
+        assert_eq!(instance.rules().await, (4, Some("true".into())));
+    });
+}
+
+#[test]
+fn rules_that_would_flip_the_default_of_coalescing_must_say_so() {
+    run(async {
+        let instance = Instance::start(&MemoryStore::default(), COLORS, &[]);
+        let set = |rules: String| Request::SetRules { rules: toml::from_str(&rules).unwrap(), expected: None };
+        let flipped = COLORS.replace("path = \"/square\"", "path = \"/square\", method = \"PUT\"");
+        assert!(instance.ask(set(flipped.clone())).await.unwrap_err().to_string().contains("coalesce"));
+        instance.ask(set(format!("coalesce = false\n{flipped}"))).await.unwrap();
     });
 }

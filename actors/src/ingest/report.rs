@@ -8,6 +8,9 @@ use tokio::sync::oneshot;
 use super::Ingest;
 use crate::flow::gate::Gate;
 use crate::key::KeyCommand;
+use crate::live::ruleset::LiveCall;
+use crate::state::index::Cause;
+use crate::status::view::{PendingGroup, PendingStatus};
 use crate::port::{OffsetSpec, Offsets, Partition, SourceKind};
 use crate::status::view::PartitionStatus;
 
@@ -40,6 +43,16 @@ impl Reporting {
     pub fn partition_count(&self) -> Option<Partition> {
         (!self.ends.is_empty()).then_some(self.ends.len() as Partition)
     }
+}
+
+/// Why records wait for a call: it is down, or some keys fail while it works for others.
+fn call_blocker(live: &LiveCall, pending: &PendingStatus) -> Option<String> {
+    live.breaker.error().or_else(|| {
+        let is_retrying = |group: &&PendingGroup| group.call == live.call.name && group.cause == Cause::Retry.as_str();
+        let key = pending.groups.iter().find(is_retrying)?.first_key.as_ref();
+        let such_as = key.map_or(String::new(), |key| format!(", such as that of key `{key}`"));
+        Some(format!("records wait to try again{such_as}. The call's last error: {}", live.breaker.last_error()?))
+    })
 }
 
 impl Ingest {
@@ -98,13 +111,10 @@ impl Ingest {
         let (services, blockers) = (&self.services, &self.services.blockers);
         let closed = self.gate.filter(|gate| matches!(gate, Gate::Waiting | Gate::Paused));
         blockers.update("gate", closed.map(|gate| format!("{gate}, so records stay in the source")));
-        let (dead_letters, pending_keys, has_lag) = {
+        let (dead_letters, pending, has_lag) = {
             let status = &services.snapshot.lock().status;
-            (
-                status.dead_letters,
-                status.pending.keys,
-                status.partitions.iter().any(|partition| partition.lag > Some(0)),
-            )
+            let has_lag = status.partitions.iter().any(|partition| partition.lag > Some(0));
+            (status.dead_letters, status.pending.clone(), has_lag)
         };
         let is_full = dead_letters >= services.settings.limits.max_dead_letters;
         let full =
@@ -118,12 +128,12 @@ impl Ingest {
         }
 
         // An open circuit blocks only while some record waits.
-        let is_waiting = pending_keys > 0 || self.session.as_ref().is_some_and(|session| !session.is_idle());
+        let is_waiting = pending.keys > 0 || self.session.as_ref().is_some_and(|session| !session.is_idle());
         let ruleset = self.ruleset.as_ref().filter(|_| is_waiting);
         blockers.update("expressions", ruleset.and_then(|ruleset| ruleset.expressions.error()));
         let calls = ruleset.iter().flat_map(|ruleset| &ruleset.calls);
         let ailing: Vec<_> =
-            calls.filter_map(|live| Some((format!("call {}", live.call.name), live.breaker.error()?))).collect();
+            calls.filter_map(|live| Some((format!("call {}", live.call.name), call_blocker(live, &pending)?))).collect();
         let mended = self.reporting.ailing.iter().filter(|subject| ailing.iter().all(|(still, _)| still != *subject));
         mended.for_each(|subject| blockers.clear(subject));
         ailing.iter().for_each(|(subject, cause)| blockers.set(subject, cause));

@@ -9,6 +9,8 @@ mod keys;
 mod letters;
 mod repair;
 mod spend;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;

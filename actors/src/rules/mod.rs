@@ -15,6 +15,8 @@ pub mod request;
 mod row;
 pub mod spec;
 mod template;
+#[cfg(test)]
+mod tests;
 pub mod value;
 pub mod write;
 

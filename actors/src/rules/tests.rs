@@ -22,12 +22,13 @@ fn mistakes_in_the_rules_are_refused_with_their_place() {
             "rules.writes.0.key: names under `sluicebox:`",
         ),
         ("writes = [{ key = '{{key}}', fields = { a = '1' } }, { key = '{{key}}', fields = { b = '1' }, ttl = '1s' }]".into(), "rules.writes.1.ttl: a hash expires whole"),
-("writes = [{ key = '{{key}}' }]".into(), "rules.writes.0: needs either `value`"),
+        ("writes = [{ key = '{{key}}' }]".into(), "rules.writes.0: needs either `value`"),
         (format!("watch = ['{}']", "a".repeat(70_000)), "rules: there are 70014 bytes"),
     ] {
-        let error = compile(&rules, None, false).unwrap_err().to_string();
+        let error = compile_with(&rules, |_| ()).unwrap_err().to_string();
         assert!(error.starts_with(expected), "{error}");
     }
-    assert!(compile(COLORS, None, true).unwrap_err().message.contains("hash tag"));
-    assert!(compile(&COLORS.replace("{{key}}", "{{{key}}}"), None, true).is_ok());
+    let on_cluster = |settings: &mut crate::settings::Settings| settings.hash_tags = true;
+    assert!(compile_with(COLORS, on_cluster).unwrap_err().message.contains("hash tag"));
+    assert!(compile_with(&COLORS.replace("{{key}}", "{{{key}}}"), on_cluster).is_ok());
 }

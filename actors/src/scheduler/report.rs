@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::ByteSize;
 
-use crate::port::{IndexRange, PortResult, Summary};
+use crate::port::{IndexGroup, IndexRange, PortResult, Summary};
 use crate::services::Services;
 use crate::state::index::{EntryKind, Group, Lane, SIZE_GROUP, parse_member, size_of};
 use crate::status::view::{PendingGroup, PendingStatus};
@@ -22,17 +22,23 @@ pub(super) fn oldest_ms(summary: &Summary) -> Option<i64> {
 }
 
 fn pending(summary: &Summary) -> PendingStatus {
-    let mut lanes = BTreeMap::<Lane, u64>::new();
+    let mut lanes = BTreeMap::<Lane, Vec<&IndexGroup>>::new();
     for group in &summary.groups {
-        match Group::parse(&group.name) {
-            Some(Group::Due(_, lane)) if lane.cause.entry_kind() == EntryKind::Pending => {
-                *lanes.entry(lane).or_default() += group.count
-            }
-            _ => {}
+        if let Some(Group::Due(_, lane)) = Group::parse(&group.name)
+            && lane.cause.entry_kind() == EntryKind::Pending
+        {
+            lanes.entry(lane).or_default().push(group);
         }
     }
-    let describe =
-        |(lane, keys): (Lane, u64)| PendingGroup { call: lane.call.into(), cause: lane.cause.as_str(), keys };
+    let describe = |(lane, partitions): (Lane, Vec<&IndexGroup>)| {
+        let first = partitions.iter().filter_map(|group| parse_member(&group.first)).min();
+        PendingGroup {
+            call: lane.call.into(),
+            cause: lane.cause.as_str(),
+            keys: partitions.iter().map(|group| group.count).sum(),
+            first_key: first.and_then(|(_, key)| key.public().map(ToString::to_string)),
+        }
+    };
     let mut groups: Vec<_> = lanes.into_iter().map(describe).collect();
     groups.sort_by_key(|group| std::cmp::Reverse(group.keys));
     PendingStatus { keys: groups.iter().map(|group| group.keys).sum(), bytes: summary.pending_bytes, groups }

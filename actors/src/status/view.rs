@@ -63,6 +63,8 @@ pub struct PendingGroup {
     /// `limit`, `answer`, `retry`, `outage`, `refusals`, `debounce`, `rules`, or `background` for a renewal or a backfill.
     pub cause: &'static str,
     pub keys: u64,
+    /// One of them: the first in line. Null for a record with no key.
+    pub first_key: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, serde::Deserialize, JsonSchema)]

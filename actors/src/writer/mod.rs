@@ -8,6 +8,8 @@
 mod committer;
 mod read_fence;
 mod rollbacks;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;

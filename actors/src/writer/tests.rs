@@ -8,8 +8,12 @@ use async_trait::async_trait;
 use super::*;
 use crate::memory::MemoryStore;
 use crate::port::{
-    Committed, Fence, PortResult, Refusal, Sink, StateSwap, Store, Token, Transaction, Unavailable, Write,
+    Committed, DataType, Expected, Fence, Op, PortResult, Refusal, Sink, StateSwap, Store, Target, Token, Transaction,
+    Unavailable, Write,
 };
+use crate::rules::input::Delivery;
+use crate::services::Services;
+use crate::state::effects::Outcome;
 use crate::testing::*;
 
 /// Takes 100 ms, refuses rows that say `bad`, and is down while `.0` is `None`.
@@ -35,7 +39,8 @@ struct Rig {
     ingest: Inbox<CommitAck>,
     store: MemoryStore,
     sink: SlowSink,
-    outputs: Rc<Outputs>,
+    services: Arc<Services>,
+    memory: Arc<Memory>,
 }
 
 async fn seize(store: &MemoryStore) -> Token {
@@ -49,47 +54,45 @@ impl Rig {
     async fn new() -> Self {
         let (store, sink, (recipient, ingest)) =
             (MemoryStore::default(), SlowSink(Rc::new(Some(Vec::new()).into())), probe());
-        let outputs =
-            Rc::new(Outputs::new(&core(settings(""), &store, FakeSource::new()), vec![Box::new(sink.clone())], None));
-        let claim = PartitionOwnership {
-            fence: Some(seize(&store).await),
-            positions: [(0, Position::default())].into(),
-            stores_positions: true,
+        let (services, memory) = (services(settings(""), &store), Arc::<Memory>::default());
+        let outputs = Rc::new(Outputs::new(services.clone(), vec![Box::new(sink.clone())], None));
+        let positions = [(0, Position::default())].into();
+        let ownership = PartitionOwnership { fence: Some(seize(&store).await), positions, stores_positions: true };
+        let writer =
+            Writer::new(1, Committer::new(outputs, ownership, Arc::default()), memory.clone(), recipient).start();
+        Self { writer, ingest, store, sink, services, memory }
+    }
+
+    /// Record `n` of `key`, which takes its state from version `n` to the next and writes `n` under its name.
+    fn commit_of(key: &str, n: u64, row: &str) -> Commit {
+        let (expected, version, head) = (Expected::Version(Token(n)), Token(n + 1), Some("head".into()));
+        let state = StateSwap {
+            key: key.into(),
+            expected,
+            version,
+            head,
+            body: None,
+            queue: Vec::new(),
+            ttl: None,
+            erasure: None,
         };
-        Self {
-            writer: Writer::new(
-                1,
-                Committer { outputs: outputs.clone(), claim, read_fence: Default::default() },
-                recipient,
-            )
-            .start(),
-            ingest,
-            store,
-            sink,
-            outputs,
+        let op = Op::Put { arguments: [n.to_string().into()].into_iter().collect(), ttl: None };
+        let writes = vec![Write { target: Target::new(DataType::String, key, ""), op, claim: None }];
+        let record = compile_with("", |_| ()).unwrap().admit(color(n as i64, key, 0), Delivery::Stream).1.record;
+        let row = Row { origin: record.message.origin, key: None, json: Some(row.into()) };
+        Commit {
+            receipts: [Receipt::counting(Outcome::Changed)].into(),
+            rows: vec![(row, Some(Arc::new(record)))],
+            ..Commit::new(key.into(), KeyCommit { state: Some(state), writes, ..KeyCommit::default() })
         }
     }
 
-    /// Record `n` of key `red`, which takes its state from version `n` to the next.
-    fn commit(&self, n: usize, row: &str, write: Write) {
-        let (message, version) = (color(n as i64, "red", 0), n as u64);
-        let state = StateSwap {
-            key: "red".into(),
-            may_have_expired: false,
-            expected: Token(version),
-            version: Token(version + 1),
-            bytes: Vec::new(),
-            ttl: None,
-        };
-        let commit = Commit {
-            receipt: Some(Receipt { id: RecordId(n), outcome: Some(Outcome::Changed), is_settled: true }),
-            key: Some("red".into()),
-            row: Some(Row { origin: message.origin, key: None, json: Some(row.into()) }),
-            store: Some(KeyCommit { state: Some(state), writes: vec![write] }),
-            message: Some(Box::new(message)),
-            ..Commit::default()
-        };
-        self.writer.do_send(Report { commits: vec![commit], ..Report::default() });
+    fn send(&self, entry: Entry) {
+        self.writer.do_send(Report { entries: vec![entry], ..Report::default() });
+    }
+
+    fn commit(&self, key: &str, n: u64, row: &str) {
+        self.send(Entry::commit(Self::commit_of(key, n, row), &self.memory));
     }
 
     fn checkpoint(&self, finished: std::ops::Range<i64>, shards: usize) {
@@ -97,22 +100,19 @@ impl Rig {
         self.writer.do_send(Checkpoint { progress, shards });
     }
 
-    fn lane_saved(&self) {
+    fn shard_saved(&self) {
         self.writer.do_send(Report { is_saved: true, ..Report::default() });
     }
-}
-
-fn set(value: usize) -> Write {
-    Write::Set { key: "v".into(), value: value.to_string().into(), ttl: None }
 }
 
 #[test]
 fn writes_at_once_when_idle_and_gathers_what_arrives_meanwhile() {
     run(async {
         let mut rig = Rig::new().await;
-        (0..10).for_each(|n| rig.commit(n, "row", set(n)));
-        assert_eq!([rig.ingest.next().await.finished.len(), rig.ingest.next().await.finished.len()], [1, 9]);
-        assert_eq!((rig.sink.0.take().unwrap(), rig.store.get("v").unwrap()), (vec![1, 9], "9".into()));
+        (0..10).for_each(|n| rig.commit("red", n, "row"));
+        assert_eq!([rig.ingest.next().await.receipts.len(), rig.ingest.next().await.receipts.len()], [1, 9]);
+        assert_eq!((rig.sink.0.take().unwrap(), rig.store.get("red").unwrap()), (vec![1, 9], "9".into()));
+        assert_eq!(rig.memory.commits.get(), 0);
     });
 }
 
@@ -121,49 +121,59 @@ fn nothing_is_stored_before_the_sinks_have_acknowledged() {
     run(async {
         let mut rig = Rig::new().await;
         let delivered = rig.sink.0.take();
-        rig.commit(0, "row", set(0));
+        rig.commit("red", 0, "row");
         pass(60_000).await;
-        assert!(rig.ingest.all().await.is_empty() && rig.store.get("v").is_none());
-        assert_eq!(rig.outputs.blockers.list()[0].subject, "the sink");
+        assert!(rig.ingest.all().await.is_empty() && rig.store.get("red").is_none());
+        assert_eq!(rig.services.blockers.list()[0].subject, "the sink");
         rig.sink.0.replace(delivered);
         rig.ingest.next().await;
-        assert!(rig.store.get("v").is_some() && rig.outputs.blockers.list().is_empty());
+        assert!(rig.store.get("red").is_some() && rig.services.blockers.list().is_empty());
     });
 }
 
 #[test]
-fn a_refused_row_or_write_dies_alone() {
+fn a_refused_row_dies_alone() {
     run(async {
         let mut rig = Rig::new().await;
-        let on_a_string = Write::SetField { key: "v".into(), field: "f".into(), value: "x".into() };
-        for (n, (row, write)) in
-            [("row", set(0)), ("bad", set(1)), ("row", on_a_string), ("row", set(3))].into_iter().enumerate()
-        {
-            rig.commit(n, row, write);
-        }
+        (0..).zip(["row", "bad", "row"]).for_each(|(n, row)| rig.commit("red", n, row));
         rig.ingest.next().await;
-        let written = rig.ingest.next().await;
-        let outcomes: Vec<_> = written.finished.iter().flat_map(|receipt| receipt.outcome).collect();
-        assert_eq!(
-            (outcomes, written.doubtful),
-            (vec![Outcome::Dead, Outcome::Dead, Outcome::Changed], vec!["red".into()])
-        );
+        let outcomes = Vec::from_iter(rig.ingest.next().await.receipts.iter().flat_map(|receipt| receipt.outcome));
+        assert_eq!(outcomes, [Outcome::Dead, Outcome::Changed]);
         let letters = rig.store.dead_letters(None, 9).await.unwrap();
-        assert_eq!(letters[0].1.cause, "the sink refused it: no");
-        assert!(letters[1].1.cause.contains("WRONGTYPE") && letters[1].1.message.offset == 2);
-        assert_eq!(rig.store.get("v").unwrap(), "3");
+        assert_eq!((&*letters[0].1.cause, letters[0].1.message.offset), ("the sink refused it: no", 1));
     });
 }
 
 #[test]
-fn a_position_is_stored_only_after_every_lane_has_saved() {
+fn a_rejected_key_gets_its_commits_back_and_the_checkpoint_waits_for_it() {
+    run(async {
+        let mut rig = Rig::new().await;
+        [("red", 5), ("blue", 0), ("red", 6)].into_iter().for_each(|(key, n)| rig.commit(key, n, "row"));
+        rig.checkpoint(0..3, 1);
+        rig.shard_saved();
+        pass(1000).await;
+        let acks = rig.ingest.all().await;
+        assert!(acks[0].rejected == ["red".into()] && acks.iter().all(|ack| ack.positions.is_none()));
+        assert_eq!((rig.sink.0.borrow().clone().unwrap(), rig.store.values().len()), (vec![1], 1));
+
+        let (reply, set_aside) = oneshot::channel();
+        rig.send(Entry::Rollback("red".into(), reply));
+        assert_eq!(set_aside.await.unwrap().commits.len(), 2);
+        rig.send(Entry::commit(Commit { ends_rollback: true, ..Rig::commit_of("red", 0, "row") }, &rig.memory));
+        pass(1000).await;
+        assert_eq!(rig.ingest.all().await.pop().unwrap().positions.unwrap()[&0].offset(), 3);
+    });
+}
+
+#[test]
+fn a_position_is_stored_only_after_every_shard_has_saved() {
     run(async {
         let mut rig = Rig::new().await;
         rig.checkpoint(0..5, 2);
-        rig.lane_saved();
+        rig.shard_saved();
         assert!(rig.ingest.all().await.is_empty());
-        rig.commit(0, "row", set(0));
-        rig.lane_saved();
+        rig.commit("red", 0, "row");
+        rig.shard_saved();
         assert!(rig.ingest.next().await.positions.is_none());
         assert_eq!(rig.ingest.next().await.positions.unwrap()[&0].offset(), 5);
         assert_eq!(rig.store.positions().await.unwrap()[&0].1.as_ref().unwrap().offset(), 5);
@@ -176,10 +186,10 @@ fn a_former_owner_is_refused_even_when_idle_and_writes_no_more() {
         let mut rig = Rig::new().await;
         seize(&rig.store).await;
         rig.checkpoint(0..0, 1);
-        rig.lane_saved();
+        rig.shard_saved();
         assert!(rig.ingest.next().await.is_fenced);
-        rig.commit(0, "row", set(0));
+        rig.commit("red", 0, "row");
         pass(1000).await;
-        assert!(rig.ingest.all().await.is_empty() && rig.store.get("v").is_none());
+        assert!(rig.ingest.all().await.is_empty() && rig.store.get("red").is_none());
     });
 }

@@ -1,0 +1,78 @@
+//! Bringing every stored key under new rules.
+
+use super::*;
+use crate::view::BackfillState;
+
+const TWO_CALLS: &str = "calls.c = { endpoint = 'api', path = '/c', body = 'record.value' }
+    calls.same = { endpoint = 'api', path = '/same', body = 'record.value' }
+    writes = [{ key = '{{key}}', value = 'calls.c' }, { key = 'same:{{key}}', value = 'calls.same' }]";
+
+/// With `keys` stored, and new rules whose one changed call takes 100 ms.
+async fn under_new_rules(keys: i64) -> Rig {
+    let rig = Rig::with(TWO_CALLS, endpoint("max_in_flight = 10"));
+    rig.publish_keys(0..keys, |n| n);
+    rig.within(30.0, |rig| rig.count("changed") == keys as u64).await;
+    rig.set_rules(&TWO_CALLS.replacen("'record.value'", "'-record.value'", 1)).await;
+    pass(SETTLE_MS).await;
+    rig.api.take_bodies();
+    rig.api.answer(|asked| reply(100, 200, &asked.body));
+    rig
+}
+
+#[test]
+fn it_makes_only_the_changed_calls_at_the_apis_pace_and_survives_a_crash() {
+    run(async {
+        let mut rig = under_new_rules(3000).await;
+        let estimate = rig.pipeline.estimate_backfill(None, None).await.unwrap();
+        assert_eq!((estimate.keys_on_old_rules, estimate.requests["api"], rig.api.count()), (3000, 3000, 0));
+        rig.pipeline.start_backfill().await.unwrap();
+        assert!(matches!(rig.pipeline.start_backfill().await, Err(Error::Conflict(_))));
+        pass(10_000).await;
+        assert!((500..1200).contains(&rig.pipeline.backfill().await.unwrap().done));
+        rig.crash().await;
+        rig.within(24.0, |rig| rig.right(0..3000, |n| -n) == 3000).await;
+        pass(SETTLE_MS).await;
+        let view = rig.pipeline.backfill().await.unwrap();
+        assert_eq!((view.state, view.keys, view.done), (BackfillState::Done, 3000, 3000));
+        assert!(rig.api.count() <= 3000 + 10, "{}", rig.api.count());
+        assert_eq!(rig.pipeline.estimate_backfill(None, None).await.unwrap().keys_on_old_rules, 0);
+    });
+}
+
+#[test]
+fn it_yields_to_live_changes_and_can_be_cancelled() {
+    run(async {
+        let rig = under_new_rules(3000).await;
+        rig.pipeline.start_backfill().await.unwrap();
+        for value in 1..20 {
+            pass(330).await;
+            rig.publish("live", value);
+            rig.within(0.22, |rig| rig.get("live") == Some((-value).to_string())).await;
+        }
+        assert_eq!(rig.pipeline.cancel_backfill().await.unwrap().state, BackfillState::Cancelled);
+        pass(10_000).await;
+        rig.watch(async |_| ()).await.is("", "", "");
+        assert!(rig.right(0..3000, |n| -n) < 1500 && rig.store.summary().await.unwrap().groups.is_empty());
+    });
+}
+
+#[test]
+fn it_waits_out_an_outage_and_extends_no_ttl() {
+    run(async {
+        let rules = ECHO.replace("'calls.c'", "'calls.c', ttl = '100s'");
+        let rig = Rig::new(&rules);
+        rig.publish("expired", 1);
+        pass(110_000).await;
+        rig.publish_keys(0..100, |n| n);
+        pass(SETTLE_MS).await;
+        rig.set_rules(&rules.replace("'record.value'", "'-record.value'")).await;
+        rig.api.answer(unreachable);
+        rig.pipeline.start_backfill().await.unwrap();
+        pass(30_000).await;
+        assert_eq!(rig.right(0..100, |n| n), 100);
+        rig.api.answer(echo);
+        rig.within(5.0, |rig| rig.right(0..100, |n| -n) == 100).await;
+        assert_eq!(rig.get("expired"), None);
+        rig.within(68.0, |rig| rig.values().is_empty()).await;
+    });
+}
