@@ -10,6 +10,7 @@ mod formats;
 mod kafka;
 mod kafka_broker;
 mod kafka_epochs;
+mod kafka_login;
 mod scaling;
 mod server;
 mod stderr;

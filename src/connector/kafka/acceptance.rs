@@ -95,7 +95,9 @@ async fn ask(connection: &Connection, topic: &str) -> Option<Option<Limits>> {
 pub fn admin(connection: &Connection) -> PortResult<(AdminClient<Context>, Context)> {
     let context = Context::new(connection);
     let admin = connection.config(Role::Producer).create_with_context(context.clone());
-    Ok((admin.map_err(|error| context.explain(&error))?, context))
+    let admin: AdminClient<_> = admin.map_err(|error| context.explain(&error))?;
+    context.give_token(admin.inner())?;
+    Ok((admin, context))
 }
 
 /// `None`, or no entries, if they may not be read.

@@ -3,22 +3,24 @@
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rdkafka::ClientContext;
-use rdkafka::client::OAuthToken;
+use rdkafka::client::{Client, OAuthToken};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode as Code};
 use sluicebox_actors::port::Unavailable;
 use sluicebox_actors::secret::Redactor;
 
-use super::Connection;
 use super::fetch_size::Statistics;
+use super::{Connection, ffi};
 
 /// Shorter values, such as `1` or `ssl`, occur in any text.
 const SHORTEST_REDACTED: usize = 4;
+/// How often a client looks whether its password's file has changed.
+const RELOAD_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Context {
@@ -28,6 +30,7 @@ pub struct Context {
     statistics: Arc<Mutex<Option<Statistics>>>,
     has_logged: Arc<AtomicBool>,
     redactor: Arc<Mutex<Redactor>>,
+    login_read_at: Arc<Mutex<Instant>>,
 }
 
 impl Context {
@@ -41,7 +44,30 @@ impl Context {
             statistics: Arc::default(),
             has_logged: Arc::default(),
             redactor: Arc::new(Mutex::new(redactor)),
+            login_read_at: Arc::new(Mutex::new(Instant::now())),
         }
+    }
+
+    /// Hands the client a password whose file has changed, for its next connection. Every client's loop calls this.
+    pub fn renew_password(&self, client: &Client<impl ClientContext>) {
+        let mut read_at = self.login_read_at.lock();
+        if read_at.elapsed() < RELOAD_EVERY {
+            return;
+        }
+        *read_at = Instant::now();
+        if let Some([user, password]) = self.connection.rotating_login() {
+            self.redactor.lock().add(&password);
+            ffi::set_credentials(client, &user, &password);
+        }
+    }
+
+    /// For a client that is not polled before it is used, and so would not ask for its token in time.
+    pub fn give_token(&self, client: &Client<impl ClientContext>) -> Result<(), Unavailable> {
+        if self.connection.oauth2.is_none() {
+            return Ok(());
+        }
+        let token = self.connection.token().map_err(Unavailable)?;
+        ffi::set_token(client, &token).map_err(|code| Unavailable(format!("librdkafka refuses the token: {code}")))
     }
 
     pub fn redact(&self, text: &str) -> String {
@@ -98,6 +124,7 @@ impl Context {
 
 /// Hands the client's queued logs, errors and statistics to its context.
 pub fn serve_events(client: &BaseConsumer<Context>) {
+    client.context().renew_password(client.client());
     // A poll returns at each error, and otherwise at its deadline, whether or not the queue is empty by then.
     let has_logged = &client.context().has_logged;
     while client.poll(Duration::from_millis(1)).is_some() || has_logged.swap(false, Ordering::Relaxed) {}

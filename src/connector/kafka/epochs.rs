@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use rdkafka::consumer::BaseConsumer;
+use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use sluicebox_actors::port::{LeaderEpoch, Offset, Offsets, Partition, PortResult};
 
@@ -28,6 +28,7 @@ pub fn truncations(topic: &Topic, read: &BTreeMap<Partition, (Offset, LeaderEpoc
     config.set("auto.offset.reset", "earliest").set("fetch.wait.max.ms", "10");
     let client: BaseConsumer<Context> =
         config.create_with_context(context.clone()).map_err(|it| context.explain(&it))?;
+    context.give_token(client.client())?;
     let explain = |code| {
         serve_events(&client);
         context.explain_code(code)

@@ -7,7 +7,9 @@ use std::ptr::{self, NonNull};
 use std::sync::Once;
 use std::time::Duration;
 
+use rdkafka::ClientContext;
 use rdkafka::bindings as sys;
+use rdkafka::client::{Client, OAuthToken};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use sluicebox_actors::port::{LeaderEpoch, Offset, Offsets, Partition};
@@ -45,6 +47,39 @@ unsafe fn items<'a, T>(start: *const T, length: usize) -> Option<&'a [T]> {
 
 fn milliseconds(duration: Duration) -> c_int {
     duration.as_millis().try_into().unwrap_or(c_int::MAX)
+}
+
+/// Sets the SASL user and password for the client's later connections.
+pub fn set_credentials(client: &Client<impl ClientContext>, user: &str, password: &str) {
+    let (Ok(user), Ok(password)) = (CString::new(user), CString::new(password)) else { return };
+    // SAFETY: the client is alive, and copies the strings. Any error is ours to release.
+    unsafe {
+        let error = sys::rd_kafka_sasl_set_credentials(client.native_ptr(), user.as_ptr(), password.as_ptr());
+        drop(Owned::new(error, sys::rd_kafka_error_destroy));
+    }
+}
+
+/// Sets the token for SASL OAUTHBEARER.
+pub fn set_token(client: &Client<impl ClientContext>, token: &OAuthToken) -> Result<(), Code> {
+    let text = |text: &str| CString::new(text).map_err(|_| Code::InvalidArgument);
+    let (value, principal, mut reason) = (text(&token.token)?, text(&token.principal_name)?, [0; 256]);
+    // SAFETY: the client is alive, and copies the strings. There are no extensions, and `reason` has the stated size.
+    let code = unsafe {
+        sys::rd_kafka_oauthbearer_set_token(
+            client.native_ptr(),
+            value.as_ptr(),
+            token.lifetime_ms,
+            principal.as_ptr(),
+            ptr::null_mut(),
+            0,
+            reason.as_mut_ptr(),
+            reason.len(),
+        )
+    };
+    match code.into() {
+        Code::NoError => Ok(()),
+        code => Err(code),
+    }
 }
 
 /// By default OpenSSL frees its tables at exit, under librdkafka's threads that are still using them.

@@ -74,4 +74,10 @@ impl Connection {
             lifetime_ms: (chrono::Utc::now() + token.time_left()).timestamp_millis(),
         })
     }
+
+    /// The SASL user and password as they are now, if one of them comes from a file.
+    pub(super) fn rotating_login(&self) -> Option<[String; 2]> {
+        let login = [self.properties.get("sasl.username")?, self.properties.get("sasl.password")?];
+        login.iter().any(|secret| secret.has_files()).then(|| login.map(|secret| secret.current().expose().into()))
+    }
 }

@@ -72,6 +72,7 @@ impl OrderedProducer {
         delivery: &mut Delivery,
         record: impl Fn(usize) -> Record<'a>,
     ) -> PortResult<Vec<Refusal>> {
+        self.producer.iter().for_each(|producer| self.context.renew_password(producer.client()));
         let slots = &mut delivery.0;
         while slots.iter().any(|slot| !matches!(slot, Slot::Acknowledged | Slot::Refused(_))) {
             if !slots.iter().any(|slot| matches!(slot, Slot::Sent { .. })) {

@@ -133,7 +133,11 @@ impl Topic {
 
     /// The topic's shape now, and how many of its partitions have no leader.
     pub fn look(&self) -> PortResult<(Shape, usize)> {
-        let (client, asked) = (self.client()?, Instant::now());
+        let client = self.client()?;
+        if self.shape().is_none() {
+            self.context.give_token(client.client())?;
+        }
+        let asked = Instant::now();
         let description = self.describe(client);
         serve_events(client);
         let description = description.map_err(|code| self.context.explain_code(code))?;
