@@ -7,6 +7,7 @@ mod envelopes;
 mod exchange;
 #[cfg(feature = "registry")]
 mod formats;
+mod guarantees;
 mod kafka;
 mod kafka_broker;
 mod kafka_epochs;

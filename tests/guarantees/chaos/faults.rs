@@ -6,12 +6,17 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use serde::Deserialize;
 
+use super::KEYS;
 use super::rig::Rig;
+use crate::guarantees::history::{NEVER, OperationKind, Symptom, TroubleKind};
+use crate::guarantees::job::{ENDPOINTS, key_name};
 use crate::support::broker::Broker;
 use crate::support::{eventually, wait_for};
 
 /// Longer than a group's session and than the lease, so that a frozen instance loses its partitions.
 const FREEZE: Duration = Duration::from_secs(8);
+/// From the end of a fault until the group has settled and every instance is at work again.
+const RECOVERY: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -32,17 +37,26 @@ pub enum Fault {
     RedisRewind,
     /// The former primary goes on taking writes for a while.
     Failover,
+    /// One of the two endpoints answers 503.
     ApiOutage,
+    /// It does so for a tenth of the keys.
+    PartialOutage,
+    /// It answers 429 with `Retry-After`.
+    SpentQuota,
+    /// One key fails until the log has ended. The first such key is the hot one, and its calls hang.
+    BrokenKey,
     RuleSwap,
+    /// An operator erases a key, and refreshes another.
+    Repair,
 }
 
 /// Faults are dealt from shuffled decks. A deck has one of each kind, and in a longer run more of the quick ones.
 pub fn deck(count: usize) -> Vec<Fault> {
     use Fault::*;
-    let each =
-        [Kill, Freeze, Terminate, Join, Leave, BrokerRestart, RedisRestart, RedisRewind, Failover, ApiOutage, RuleSwap];
+    let of_servers = [Kill, Freeze, Terminate, Join, Leave, BrokerRestart, RedisRestart, RedisRewind, Failover];
+    let each = of_servers.into_iter().chain([ApiOutage, PartialOutage, SpentQuota, BrokenKey, RuleSwap, Repair]);
     let more = [Kill, Kill, Kill, Freeze, Terminate, Terminate, RedisRestart, ApiOutage, RuleSwap];
-    each.into_iter().chain(more).take(count).collect()
+    each.chain(more).take(count).collect()
 }
 
 pub fn deal(mut deck: Vec<Fault>, count: usize, rng: &mut Rng) -> Vec<Fault> {
@@ -55,7 +69,23 @@ pub fn deal(mut deck: Vec<Fault>, count: usize, rng: &mut Rng) -> Vec<Fault> {
 
 impl Fault {
     pub fn inject(self, rig: &mut Rig, broker: &mut Broker, rng: &mut Rng) {
+        use Fault::*;
+        if matches!(self, ApiOutage | PartialOutage | SpentQuota | BrokenKey | RuleSwap | Repair) {
+            return self.act(rig, broker, rng);
+        }
+        // From outside it cannot be told which partitions move. Another test looks at those that stay.
+        let everyone = TroubleKind::Interruption { process: None, partitions: None };
+        let trouble = rig.history().trouble(everyone, NEVER);
+        self.act(rig, broker, rng);
+        let mut history = rig.history();
+        history.troubles[trouble].during.end =
+            history.now() + RECOVERY + if self == Freeze { FREEZE } else { Duration::ZERO };
+    }
+
+    fn act(self, rig: &mut Rig, broker: &mut Broker, rng: &mut Rng) {
         let at = victim(rig, rng.fork());
+        let (endpoint, length) = (rng.choice(ENDPOINTS).unwrap(), Duration::from_millis(rng.u64(500..5000)));
+        let outage = |keys, symptom| TroubleKind::Outage { endpoint, keys, symptom };
         match self {
             Self::Kill => {
                 rig.kill(at);
@@ -91,9 +121,37 @@ impl Fault {
                 });
                 rig.redis.fail_over();
             }
-            Self::ApiOutage => rig.witness.take_api_down(Duration::from_millis(rng.u64(500..3000))),
+            Self::ApiOutage => _ = rig.history().trouble(outage(None, Symptom::Status(503)), length),
+            Self::PartialOutage => {
+                let keys = (0..KEYS).filter(|_| rng.u8(..10) == 0).collect();
+                rig.history().trouble(outage(Some(keys), Symptom::Status(503)), length);
+            }
+            Self::SpentQuota => {
+                _ = rig.history().trouble(outage(None, Symptom::Throttled(Duration::from_secs(2))), length)
+            }
+            Self::BrokenKey => {
+                let mut history = rig.history();
+                let is_first = history.troubles.iter().all(|trouble| trouble.during.end < NEVER);
+                let (key, symptom) =
+                    if is_first { (0, Symptom::Hang) } else { (rng.usize(..KEYS), Symptom::Status(500)) };
+                history.trouble(outage(Some(vec![key]), symptom), NEVER);
+            }
             Self::RuleSwap => _ = rig.swap_rules(at, rng),
+            Self::Repair => {
+                let [erased, refreshed] = [(); 2].map(|()| rng.usize(..KEYS));
+                repair(rig, at, OperationKind::Erase(erased), "DELETE", &format!("/keys/{}", key_name(erased)));
+                let path = format!("/keys/{}/refresh", key_name(refreshed));
+                repair(rig, at, OperationKind::Refresh(refreshed), "POST", &path);
+            }
         }
+    }
+}
+
+fn repair(rig: &Rig, at: usize, kind: OperationKind, method: &str, path: &str) {
+    let operation = rig.history().ask(kind);
+    if rig.instances[at].process.call(method, path, "").status == 200 {
+        rig.witness.catch_up();
+        rig.history().confirm(operation);
     }
 }
 

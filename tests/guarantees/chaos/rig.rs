@@ -5,6 +5,7 @@ use std::process::Command;
 use std::thread::{panicking, sleep};
 use std::time::{Duration, Instant};
 
+use parking_lot::MutexGuard;
 use rdkafka::Message;
 use rdkafka::message::Headers;
 use redis::streams::StreamRangeReply;
@@ -14,16 +15,19 @@ use sluicebox_actors::flow::position::Position;
 use super::load::Load;
 use super::setting;
 use super::witness::{PROCESS_HEADER, Witness};
-use crate::guarantees::job::{self, Entry, Options};
+use crate::guarantees::check::{self, Verdict};
+use crate::guarantees::history::{History, OperationKind, Pace};
+use crate::guarantees::job::log::{Entry, Traffic, number_in};
+use crate::guarantees::job::{ENDPOINTS, Job, Revision};
 use crate::support::colors::set;
 use crate::support::redis::RedisSentinel;
 use crate::support::sluicebox::{Launch, Sluicebox};
 use crate::support::topic::Topic;
 use crate::support::{eventually, unique, wait_for};
 
-const PARTITIONS: i32 = 6;
-/// A pipeline whose checkpoint stands still for this long is stuck.
-const STALL: Duration = Duration::from_secs(60);
+pub const PARTITIONS: usize = 6;
+/// A pipeline whose checkpoint stands still for this long is stuck. Retries may be a minute apart.
+const STALL: Duration = Duration::from_secs(100);
 
 pub struct Instance {
     pub number: u64,
@@ -44,45 +48,61 @@ pub struct Rig {
     sink: Topic,
     /// Under `repartition`, the topic that the checkpoint counts in.
     shuffled: Option<Topic>,
-    options: Options,
+    job: Job,
+    revision: Revision,
+    /// Whether new rules may have another meaning.
+    pub changes_meaning: bool,
     /// One for each instance that was started. It is filled in when the instance goes.
     logs: Vec<String>,
 }
 
 impl Rig {
-    pub fn new(brokers: &str, scale: &str, batch: bool, log: Vec<Entry>) -> Self {
+    /// `pace` is `None` if the test itself holds the pipeline back.
+    pub fn new(brokers: &str, scale: &str, job: Job, log: Vec<Entry>, pace: Option<Pace>) -> Self {
         let (name, redis) = (unique("chaos"), RedisSentinel::start());
-        let topic = |suffix| Topic::create_at(brokers, &format!("{name}-{suffix}"), PARTITIONS, &[]);
+        let topic = |suffix| Topic::create_at(brokers, &format!("{name}-{suffix}"), PARTITIONS as i32, &[]);
         let (source, sink) = (topic("source"), topic("sink"));
         let shuffled = (scale == "repartition").then(|| topic("repartition"));
-        let key_from_record = scale != "partitioned";
-        let witness = Witness::start(job::run_serially(&log, false, key_from_record), &redis);
-        let options = Options { batch, ..Options::default() };
+        let keys = log.iter().map(|entry| entry.key + 1).max().unwrap();
+        let witness = Witness::start(History::new(job, pace), Traffic { keys, ..Traffic::default() }, &redis);
+        let endpoint = json!({"url": witness.api.url, "timeout": "5s", "retry_for": "1h"});
         let mut config = json!({
             "name": name,
             "source": {"type": "kafka", "brokers": brokers, "topic": source.name, "scale": scale},
             "redis": redis.settings().parse::<toml::Table>().unwrap(),
             "admin": {"listen": "127.0.0.1:0"},
-            "endpoints": {"api": {"url": witness.api.url}},
-            "rules": job::rules(options, false),
-            "sinks": [{"type": "kafka", "topic": sink.name}],
+            "endpoints": BTreeMap::from(ENDPOINTS.map(|name| (name, &endpoint))),
+            "rules": job.rules(Revision::default()),
+            "sinks": Vec::from_iter(job.sink.map(|_| json!({"type": "kafka", "topic": sink.name}))),
         });
-        if key_from_record {
-            config["source"]["key"] = "record.key".into();
+        if let Some(key) = job.key() {
+            config["source"]["key"] = key.into();
         }
         Self {
             instances: Vec::new(),
             config: toml::Table::try_from(config).unwrap(),
             records: log.len() as i64,
-            load: Load::start(brokers, &source.name, log),
+            load: Load::start(brokers, &source.name, log, witness.history.clone()),
             witness,
             redis,
             name,
             source,
             sink,
             shuffled,
-            options,
+            job,
+            revision: Revision::default(),
+            changes_meaning: false,
             logs: Vec::new(),
+        }
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        self.witness.history.lock()
+    }
+
+    pub fn set_on_endpoints(&mut self, setting: &str, value: &str) {
+        for endpoint in ENDPOINTS {
+            set(&mut self.config, &format!("endpoints.{endpoint}.{setting}"), value);
         }
     }
 
@@ -90,9 +110,7 @@ impl Rig {
     pub fn start_instance(&mut self) {
         let number = self.logs.len() as u64;
         self.logs.push(String::new());
-        self.witness.findings.lock().audit.process_started(number);
-        let header = format!("endpoints.api.headers.{PROCESS_HEADER}");
-        set(&mut self.config, &header, number.to_string());
+        self.set_on_endpoints(&format!("headers.{PROCESS_HEADER}"), &number.to_string());
         let mut command = Command::new(setting("BINARY", env!("CARGO_BIN_EXE_sluicebox").to_owned()));
         command.args(["run", "pipeline.toml"]);
         let process = Launch::of(command).file("pipeline.toml", self.config.to_string()).start();
@@ -108,7 +126,6 @@ impl Rig {
 
     pub fn kill(&mut self, at: usize) {
         self.instances[at].process.kill();
-        self.witness.findings.lock().repeats_by_crash.insert(self.instances[at].number, 0);
         self.retire(at);
     }
 
@@ -117,10 +134,15 @@ impl Rig {
         self.logs[instance.number as usize] = instance.process.stderr();
     }
 
-    /// Replaces the live rules with others that give the same results, and returns their version.
+    /// Replaces the live rules and returns their version.
     pub fn swap_rules(&mut self, at: usize, rng: &mut fastrand::Rng) -> u64 {
-        *(if rng.bool() { &mut self.options.overlap } else { &mut self.options.cache }) ^= true;
-        let (process, rules) = (&self.instances[at].process, job::rules(self.options, false).to_string());
+        let Revision { meaning, overlap, cache } = &mut self.revision;
+        *(if rng.bool() && !self.job.coalesce { overlap } else { cache }) ^= true;
+        if self.changes_meaning {
+            *meaning += 1;
+            self.witness.history.lock().ask(OperationKind::NewRules { meaning: *meaning });
+        }
+        let (process, rules) = (&self.instances[at].process, self.job.rules(self.revision).to_string());
         let reply = wait_for("Redis takes the rules", || {
             Some(process.call("PUT", "/rules", &rules)).filter(|reply| reply.status != 503)
         });
@@ -149,7 +171,7 @@ impl Rig {
 
     /// A Redis that goes back to before this point counts as emptied, which pauses the pipeline.
     pub fn wait_until_under_way(&self) {
-        eventually("every partition has a position", || self.checkpoint().len() == PARTITIONS as usize);
+        eventually("every partition has a position", || self.checkpoint().len() == PARTITIONS);
     }
 
     /// Sends the rest of the log, and waits until the broker has it.
@@ -175,8 +197,8 @@ impl Rig {
         }
     }
 
-    /// Lets the pipeline finish the log, and fails if it broke a guarantee.
-    pub fn finish(&mut self) {
+    /// Mends what is still broken, lets the pipeline finish the log, and fails if it broke a guarantee.
+    pub fn finish(&mut self) -> Verdict {
         self.send_all();
         if self.shuffled.is_some() {
             self.follow("the log is shuffled", |rig| {
@@ -185,34 +207,38 @@ impl Rig {
         }
         // What a frozen instance does when it wakes is part of the run.
         self.follow("all are awake", |rig| (rig.instances.iter().flat_map(|it| it.frozen_until).count() as i64, 0));
-        self.follow("the log is finished", |rig| {
+        // Keys that are still broken hold no position back.
+        self.follow("the log is read", |rig| {
             (rig.checkpoint().iter().sum(), rig.shuffled.as_ref().unwrap_or(&rig.source).end())
         });
+        self.history().end_troubles(|_| true);
+        self.follow("nothing is pending", |rig| (rig.pending(), 0));
+        self.witness.stop();
         while !self.instances.is_empty() {
             self.terminate(0);
         }
-        self.witness.stop();
 
-        let audit = &mut self.witness.findings.lock().audit;
+        let mut history = self.history();
         for message in self.sink.read(self.sink.end() as usize) {
             let id = message.headers().unwrap().get_as::<str>(0).unwrap().value.unwrap();
-            message.payload().inspect(|row| audit.delivered(id, &serde_json::from_slice(row).unwrap()));
+            let at = Duration::from_millis(message.timestamp().to_millis().unwrap() as u64)
+                .saturating_sub(self.witness.began);
+            message.payload().inspect(|row| history.delivered(at, id, &serde_json::from_slice(row).unwrap()));
         }
-        let primary = self.redis.primary();
-        let read = |key: &str| {
-            let [a, c, x] = job::names(key);
-            primary.query(&["MGET", &a, &c, &x])
-        };
-        let letters: StreamRangeReply = primary.query(&["XRANGE", &format!("sluicebox:{}:dead", self.name), "-", "+"]);
-        let dead = letters.ids.iter().map(|letter| number_in(&letter.get::<String>("record").unwrap()));
-        audit.finished(read, dead.collect());
-        assert!(audit.violations.is_empty(), "{:#?}", audit.violations);
+        let stream = format!("sluicebox:{}:dead", self.name);
+        let letters: StreamRangeReply = self.redis.primary().query(&["XRANGE", &stream, "-", "+"]);
+        history.saw_letters(letters.ids.iter().map(|it| number_in(&it.get::<String>("record").unwrap())).collect());
+        let verdict = check::judge(&history);
+        assert!(verdict.violations.is_empty(), "{verdict}{}", verdict.story(&history));
+        verdict
     }
-}
 
-/// A malformed record has its number too, so this reads no JSON.
-fn number_in(record: &str) -> usize {
-    record.split_once(r#""n":"#).unwrap().1.split_once(',').unwrap().0.parse().unwrap()
+    /// The bytes of the pending records, which are the same whichever instance is asked.
+    fn pending(&self) -> i64 {
+        // An instance reads them from Redis once a second.
+        sleep(Duration::from_millis(1500));
+        self.instances[0].process.status()["pending"]["bytes"].as_i64().unwrap()
+    }
 }
 
 impl Drop for Rig {

@@ -1,17 +1,19 @@
-//! The two places from which a run is watched: the API, and a reader of Redis. Both report to the audit.
+//! The two places from which a run is watched: the API, and a reader of Redis. Both write to the history.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
 use redis::{Client, Commands, Connection, RedisResult};
 
-use crate::guarantees::audit::Audit;
-use crate::guarantees::job::{self, Serial, Values};
+use crate::guarantees::history::{History, Symptom};
+use crate::guarantees::job::api::{self, Incoming};
+use crate::guarantees::job::log::Traffic;
+use crate::guarantees::job::view::{Place, View};
 use crate::support::api::{Answer, Api, Call};
+use crate::support::eventually;
 use crate::support::redis::RedisSentinel;
 
 /// Each process sends its number in this header.
@@ -20,83 +22,46 @@ pub const PROCESS_HEADER: &str = "x-process";
 /// The reader stores the number of each read here, in the same transaction. If the number goes back, Redis itself has
 /// lost a tail that the reader had seen. Nothing else excuses a value that goes back.
 const MARKER: &str = "reader:marker";
+/// Gives nil for what is not there, as the other reads do.
+const IS_MEMBER: &str = "return redis.call('SISMEMBER', KEYS[1], ARGV[1]) == 1 and ''";
 const KEYS_PER_READ: usize = 50;
-
-pub struct Findings {
-    pub audit: Audit,
-    pub reads: u64,
-    pub tails_lost: u64,
-    /// For each process that was killed, how many of its calls were made again afterwards.
-    pub repeats_by_crash: BTreeMap<u64, u64>,
-    /// The process that last got an answer for each record.
-    pub callers: HashMap<u64, u64>,
-}
-
-impl Findings {
-    fn called(&mut self, call: &Call, answered: bool) {
-        let process = call.headers[PROCESS_HEADER].parse().unwrap();
-        let idempotency_key = call.headers.get("idempotency-key").map(String::as_str);
-        self.audit.called(process, &call.path, &call.body, idempotency_key, answered);
-        let items = call.body.as_array().map_or(std::slice::from_ref(&call.body), Vec::as_slice);
-        for n in items.iter().filter(|_| answered).filter_map(|item| item["n"].as_u64()) {
-            let earlier = self.callers.insert(n, process);
-            if let Some(repeats) = earlier.and_then(|earlier| self.repeats_by_crash.get_mut(&earlier)) {
-                *repeats += 1;
-            }
-        }
-    }
-}
+/// The instances may find a tail lost this long before the reader does, or go on building on it for this long after.
+const LOST_TAIL_MARGIN: Duration = Duration::from_secs(15);
 
 pub struct Witness {
     pub api: Api,
-    pub findings: Arc<Mutex<Findings>>,
-    down_until: Arc<Mutex<Instant>>,
+    pub history: Arc<Mutex<History>>,
+    /// The Unix time at which the history starts.
+    pub began: Duration,
+    /// How often the reader has read every key.
+    rounds: Arc<AtomicU64>,
     is_over: Arc<AtomicBool>,
     reader: Option<JoinHandle<()>>,
 }
 
 impl Witness {
-    pub fn start(serial: Serial, redis: &RedisSentinel) -> Self {
-        let (report, calls) = mpsc::channel();
-        let down_until = Arc::new(Mutex::new(Instant::now()));
-        let outage = down_until.clone();
-        let api = Api::start(move |call| {
-            let (status, reply) = job::answer(&call.path, &call.body);
-            let status = if *outage.lock() > Instant::now() { 503 } else { status };
-            let _ = report.send((call.clone(), status == 200));
-            // A few answers are slow, so that a fault finds finished records above an unfinished one.
-            let longest_ms = if fastrand::u8(..100) == 0 { 500 } else { 20 };
-            Answer { status, ..Answer::json(reply) }.after(Duration::from_millis(fastrand::u64(..longest_ms)))
-        });
-
-        let keys: Vec<String> = serial.timelines.keys().cloned().collect();
-        let findings = Arc::new(Mutex::new(Findings {
-            audit: Audit::new(serial),
-            reads: 0,
-            tails_lost: 0,
-            repeats_by_crash: BTreeMap::new(),
-            callers: HashMap::new(),
-        }));
+    pub fn start(mut history: History, traffic: Traffic, redis: &RedisSentinel) -> Self {
+        let began = SystemTime::UNIX_EPOCH.elapsed().unwrap() - history.now();
+        let history = Arc::new(Mutex::new(history));
+        let shared = history.clone();
+        let api = Api::start(move |call| answer(&mut shared.lock(), call));
+        let sentinel = redis.sentinel.connection();
+        let reader = Reader { sentinel, primary: None, attempts: 0, marked: 0, history: history.clone(), traffic };
         let is_over = Arc::new(AtomicBool::new(false));
-        let reader = Reader {
-            sentinel: redis.sentinel.connection(),
-            primary: None,
-            attempts: 0,
-            marked: 0,
-            findings: findings.clone(),
-        };
-        let flag = is_over.clone();
-        let reader = Some(thread::spawn(move || reader.run(&keys, &calls, &flag)));
-        Self { api, findings, down_until, is_over, reader }
+        let rounds = Arc::new(AtomicU64::new(0));
+        let (flag, counter) = (is_over.clone(), rounds.clone());
+        Self { api, history, began, rounds, is_over, reader: Some(thread::spawn(move || reader.run(&flag, &counter))) }
     }
 
-    /// The API answers 503 for this long from now.
-    pub fn take_api_down(&self, length: Duration) {
-        *self.down_until.lock() = Instant::now() + length;
+    /// Returns once the history has all that is in Redis now.
+    pub fn catch_up(&self) {
+        let goal = self.rounds.load(Ordering::Relaxed) + 2;
+        eventually("the reader has seen every key", || self.rounds.load(Ordering::Relaxed) >= goal);
     }
 
-    /// Returns once the audit has heard of every call.
+    /// Returns once the reader has had a last look at every key.
     pub fn stop(&mut self) {
+        self.catch_up();
         self.is_over.store(true, Ordering::Relaxed);
         self.reader.take().unwrap().join().unwrap();
     }
@@ -108,35 +73,54 @@ impl Drop for Witness {
     }
 }
 
+fn answer(history: &mut History, call: &Call) -> Answer {
+    let incoming = Incoming {
+        process: call.headers[PROCESS_HEADER].parse().unwrap(),
+        path: &call.path,
+        body: &call.body,
+        idempotency_key: call.headers.get("idempotency-key").cloned(),
+        mishap: None,
+    };
+    // A few answers are slow, so that a fault finds finished records above an unfinished one.
+    let delay = Duration::from_millis(fastrand::u64(..if fastrand::u8(..100) == 0 { 500 } else { 20 }));
+    match api::serve(history, incoming) {
+        Ok(body) => Answer::json(body).after(delay),
+        Err(Symptom::Status(status)) => Answer::status(status).after(delay),
+        Err(Symptom::Throttled(wait)) => {
+            Answer { headers: vec![("retry-after", wait.as_secs().to_string())], ..Answer::status(429) }
+        }
+        Err(Symptom::Hang | Symptom::Closed | Symptom::Unreachable) => {
+            Answer::status(504).after(Duration::from_secs(60))
+        }
+    }
+}
+
 struct Reader {
     sentinel: Connection,
     primary: Option<(u16, Connection)>,
     attempts: u64,
     /// The marker that Redis is known to have stored.
     marked: u64,
-    findings: Arc<Mutex<Findings>>,
+    history: Arc<Mutex<History>>,
+    traffic: Traffic,
 }
 
 impl Reader {
-    fn run(mut self, keys: &[String], calls: &mpsc::Receiver<(Call, bool)>, is_over: &AtomicBool) {
-        let mut unjudged = Vec::new();
-        for keys in keys.chunks(KEYS_PER_READ).cycle() {
-            let is_last = is_over.load(Ordering::Relaxed);
-            // A call is judged after a later look at Redis, since a tail that is lost and not yet noticed may excuse it.
-            unjudged.extend(calls.try_iter());
-            let has_read = self.read(keys).is_ok();
-            if has_read || is_last {
-                let mut findings = self.findings.lock();
-                unjudged.drain(..).for_each(|(call, answered)| findings.called(&call, answered));
+    fn run(mut self, is_over: &AtomicBool, rounds: &AtomicU64) {
+        // The number of a key is also that of an address, and there are more of those.
+        let numbers: Vec<usize> = (0..self.traffic.addresses()).collect();
+        while !is_over.load(Ordering::Relaxed) {
+            let mut is_whole = true;
+            for numbers in numbers.chunks(KEYS_PER_READ) {
+                // Redis may be down, and the next round tries again.
+                is_whole &= self.read(numbers).is_ok();
+                thread::sleep(Duration::from_millis(20));
             }
-            if is_last {
-                return;
-            }
-            thread::sleep(Duration::from_millis(20));
+            rounds.fetch_add(is_whole.into(), Ordering::Relaxed);
         }
     }
 
-    fn read(&mut self, keys: &[String]) -> RedisResult<()> {
+    fn read(&mut self, numbers: &[usize]) -> RedisResult<()> {
         let mut ask = redis::cmd("SENTINEL");
         let (host, port): (String, u16) =
             ask.arg(&["get-master-addr-by-name", RedisSentinel::NAME]).query(&mut self.sentinel)?;
@@ -147,22 +131,32 @@ impl Reader {
 
         let marker = primary.get::<_, Option<u64>>(MARKER)?.unwrap_or(0);
         if marker < std::mem::replace(&mut self.marked, marker) {
-            let mut findings = self.findings.lock();
-            findings.audit.tail_lost();
-            findings.tails_lost += 1;
+            let mut history = self.history.lock();
+            let since = history.ended.saturating_sub(LOST_TAIL_MARGIN);
+            history.tail_lost(since, LOST_TAIL_MARGIN);
         }
 
         self.attempts += 1;
-        let names: Vec<_> = keys.iter().flat_map(|key| job::names(key)).collect();
-        let (values,): (Vec<Option<String>>,) =
-            redis::pipe().atomic().set(MARKER, self.attempts).ignore().mget(names).query(&mut primary)?;
+        let job = self.history.lock().job;
+        let mut transaction = redis::pipe();
+        transaction.atomic().set(MARKER, self.attempts).ignore();
+        for place in numbers.iter().flat_map(|&it| job.places(it).into_iter().chain([job.place_of_address(it)])) {
+            match place {
+                Place::String(name) => transaction.get(name),
+                Place::Field(name, field) => transaction.hget(name, field),
+                Place::Member(name, member) => transaction.cmd("EVAL").arg(IS_MEMBER).arg(1).arg(name).arg(member),
+                Place::Score(name, member) => transaction.zscore(name, member),
+            };
+        }
+        let values: Vec<Option<String>> = transaction.query(&mut primary)?;
         self.marked = self.attempts;
         self.primary = Some((port, primary));
 
-        let mut findings = self.findings.lock();
-        findings.reads += 1;
-        for (key, values) in keys.iter().zip(values.chunks(3)) {
-            findings.audit.saw(key, <&Values>::try_from(values).unwrap());
+        let mut history = self.history.lock();
+        for (&number, values) in numbers.iter().zip(values.chunks(values.len() / numbers.len())) {
+            let (address, values) = values.split_last().unwrap();
+            history.saw(number, View::parse(values));
+            history.saw_address(number, address.as_deref());
         }
         Ok(())
     }
