@@ -71,6 +71,22 @@ fn the_spend_adds_up_across_restarts_and_instances() {
     assert!(standby.get("/spend?days=1")["days"][0]["day"].is_string());
 }
 
+#[test]
+fn a_repeat_that_never_woke_its_key_is_counted_as_avoided_once() {
+    let mut colors = Colors::enabled(1);
+    colors.config.remove("sinks");
+    let instance = colors.start();
+    colors.send("red", 3);
+    eventually_eq(|| instance.count("changed"), 1);
+    for repeats in 1..=3 {
+        colors.send("red", 3);
+        eventually_eq(|| instance.count("unchanged"), repeats);
+    }
+    colors.send("red", 5);
+    eventually_eq(|| colors.stored("red"), "25 True");
+    assert_eq!(instance.get("/spend")["total"]["square"]["avoided"], 3);
+}
+
 fn all_keys(instance: &Sluicebox, query: &str) -> Vec<String> {
     let (mut keys, mut after) = (Vec::new(), Some(String::new()));
     while let Some(from) = after {

@@ -91,7 +91,7 @@ impl Transition<'_> {
             Action::Update
                 if !job.is_late && !job.rewrites && job.delivery == Delivery::Stream && self.repeats(job) =>
             {
-                self.effects.avoided.push((u64::MAX, 0));
+                self.count_avoided(job, u64::MAX, 0);
                 let verdict = Verdict::new(Outcome::Unchanged);
                 Some(if self.emits_all(job) {
                     self.with_row(job, verdict, &Derived::saved(self.rules, &self.state.body))
@@ -146,9 +146,17 @@ impl Transition<'_> {
         Verdict { results: Some(Vec::new()), diff: Some(diff), notices, ..Verdict::new(Outcome::Cleared) }
     }
 
+    /// Ingest has counted the calls that its repeats avoided, together with their outcomes.
+    #[inline]
+    fn count_avoided(&mut self, job: &Job, reused: u64, ruled_out: u64) {
+        if !job.admission.is_counted {
+            self.effects.avoided.push((reused, ruled_out));
+        }
+    }
+
     /// The verdict once every call has its result.
     fn update(&mut self, job: &Job, mut derived: Derived) -> Verdict {
-        self.effects.avoided.push((derived.reused, derived.ruled_out));
+        self.count_avoided(job, derived.reused, derived.ruled_out);
         let mut verdict = Verdict {
             failure: derived.failure.take(),
             results: Some(std::mem::take(&mut derived.results)),
