@@ -71,7 +71,9 @@ impl Ingest {
             lag: self.reporting.ends.get(&partition).map(|end| (end - position.offset()).max(0)),
             skipped: position.skipped.iter().map(|range| (range.start, range.end)).collect(),
         });
-        self.services.snapshot.lock().status.partitions = describe.collect();
+        let mut snapshot = self.services.snapshot.lock();
+        snapshot.status.partitions = describe.collect();
+        snapshot.partition_count = self.reporting.partition_count().map(|count| count as usize);
     }
 
     /// Once a second.

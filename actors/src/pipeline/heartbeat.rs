@@ -48,11 +48,13 @@ impl Pipeline {
     }
 
     fn identify(&self, report: InstanceStatus) -> InstanceStatus {
+        let snapshot = self.services.snapshot.lock();
         InstanceStatus {
             id: format!("{:016x}", self.services.instance.0),
             name: self.services.settings.instance_name.clone(),
             started_at: self.shared.started_at,
-            needs_replay: self.services.snapshot.lock().halted.is_some(),
+            needs_replay: snapshot.halted.is_some(),
+            partition_count: snapshot.partition_count,
             ..report
         }
     }

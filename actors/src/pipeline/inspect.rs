@@ -119,7 +119,8 @@ impl Pipeline {
     pub async fn explain_with_values(&self, key: &str) -> Result<Explanation, Error> {
         let unknown = match self.explain(key).await {
             Ok(mut explanation) => {
-                self.read_values(&mut explanation.writes).await?;
+                // A key that is in memory is explained while Redis is down too, with its values unread.
+                let _ = self.read_values(&mut explanation.writes).await;
                 return Ok(explanation);
             }
             Err(unknown @ Error::NotFound(_)) => unknown,

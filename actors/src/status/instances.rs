@@ -55,7 +55,9 @@ pub struct InstanceStatus {
     /// Null if it wrote nothing in the last second.
     pub freshness_seconds: Option<f64>,
     pub staleness_seconds: f64,
+    /// Those that it owns, and how many the source has in all.
     pub partitions: Vec<PartitionStatus>,
+    pub partition_count: Option<usize>,
     pub calls: BTreeMap<String, CallCounts>,
     pub blocked: Vec<Blocker>,
     /// Redis was emptied, and it reads nothing until a replay says where to go on.
@@ -209,9 +211,7 @@ impl Totals {
         // During a hand-over, two instances may report one partition.
         let partitions = heard.iter().flat_map(|instance| &instance.partitions);
         let partitions: BTreeMap<_, _> = partitions.map(|owned| (owned.partition, owned)).collect();
-        let mut listed = instances.iter().flat_map(|instance| &instance.partitions);
-        let has_gaps = partitions.last_key_value().is_none_or(|(last, _)| *last as usize + 1 != partitions.len());
-        if !has_gaps && listed.all(|owned| partitions.contains_key(&owned.partition)) {
+        if heard.iter().filter_map(|instance| instance.partition_count).max() == Some(partitions.len()) {
             totals.lag = partitions.values().map(|owned| owned.lag.map(i64::unsigned_abs)).sum();
         }
         let skipped = partitions.values().flat_map(|owned| &owned.skipped);
@@ -260,6 +260,7 @@ mod tests {
             records: [("changed".into(), 10)].into(),
             rates: Some(Rates { records: 2.0, ..Rates::default() }),
             partitions: vec![PartitionStatus { partition, offset: 0, lag: Some(7), skipped: vec![(3, 5)] }],
+            partition_count: Some(3),
             calls: [("label".into(), call)].into(),
             ..InstanceStatus::default()
         }
@@ -276,9 +277,9 @@ mod tests {
     #[test]
     fn what_a_silent_or_missing_instance_would_add_is_unknown() {
         let silent = InstanceStatus { silent_seconds: 4, ..instance("b", 1, "up") };
-        let totals = Totals::of(&[instance("a", 0, "up"), silent]);
+        let totals = Totals::of(&[instance("a", 0, "up"), silent, instance("c", 2, "up")]);
         assert_eq!((totals.lag, totals.rates), (None, None));
-        assert_eq!(Totals::of(&[instance("b", 1, "up")]).lag, None);
+        assert_eq!(Totals::of(&[instance("a", 0, "up"), instance("b", 1, "up")]).lag, None);
     }
 
     #[test]

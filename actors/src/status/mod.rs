@@ -17,6 +17,8 @@ pub struct StatusSnapshot {
     /// Why nothing is read, whatever the gate says.
     pub halted: Option<&'static str>,
     pub topic_id: Option<u64>,
+    /// How many partitions the source has, once it has told.
+    pub partition_count: Option<usize>,
     pub history: Vec<RulesVersion>,
     /// The Unix milliseconds of the oldest change that is pending in the store, and of the oldest that this instance has
     /// not finished or not read.

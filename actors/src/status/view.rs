@@ -205,7 +205,7 @@ pub struct WriteName {
     pub kind: DataType,
     /// The field of a hash, or the member.
     pub field: Option<String>,
-    /// What Redis holds there now. Only the first 100 writes are read.
+    /// What Redis holds there now. Only the first 100 writes are read, and none while Redis is down.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stored: Option<StoredValue>,
 }
