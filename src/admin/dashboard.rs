@@ -5,25 +5,60 @@ use actix_web::http::StatusCode;
 use super::failure::Failure;
 use super::route::{Call, Text};
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
+macro_rules! files {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("dashboard/", $name)))),*] };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "actions.js",
+    "address.js",
+    "api.js",
+    "backfill.js",
+    "charts.js",
+    "editor.js",
+    "format.js",
+    "icon.svg",
+    "live.js",
+    "main.js",
+    "parts.js",
+    "style.css",
+    "template.js",
+    "view-instances.js",
+    "view-key.js",
+    "view-keys.js",
+    "view-letters.js",
+    "view-overview.js",
+    "view-replay.js",
+    "view-rules.js",
+    "view-sign-in.js",
+    "view-spend.js",
+    "vendor/LICENSES.txt",
+    "vendor/codemirror.js",
+    "vendor/preact.js",
+    "vendor/uplot.css",
+    "vendor/uplot.js",
+];
 
 pub async fn page(_: Call) -> Result<Text, Failure> {
     Ok(Text("text/html; charset=utf-8", include_str!("dashboard/index.html").into()))
 }
 
 pub async fn asset(call: Call) -> Result<Text, Failure> {
-    let (kind, text) = match call.key.as_str() {
-        "icon.svg" => ("image/svg+xml", include_str!("dashboard/icon.svg")),
-        "style.css" => ("text/css; charset=utf-8", include_str!("dashboard/style.css")),
-        "api.js" => (SCRIPT, include_str!("dashboard/api.js")),
-        "charts.js" => (SCRIPT, include_str!("dashboard/charts.js")),
-        "keys.js" => (SCRIPT, include_str!("dashboard/keys.js")),
-        "letters.js" => (SCRIPT, include_str!("dashboard/letters.js")),
-        "main.js" => (SCRIPT, include_str!("dashboard/main.js")),
-        "overview.js" => (SCRIPT, include_str!("dashboard/overview.js")),
-        "page.js" => (SCRIPT, include_str!("dashboard/page.js")),
-        "rules.js" => (SCRIPT, include_str!("dashboard/rules.js")),
-        _ => return Err(Failure::new(StatusCode::NOT_FOUND, "the dashboard has no such file")),
+    file(&call.key)
+}
+
+pub async fn vendored_asset(call: Call) -> Result<Text, Failure> {
+    file(&format!("vendor/{}", call.key))
+}
+
+fn file(name: &str) -> Result<Text, Failure> {
+    let found = FILES.iter().find(|(known, _)| *known == name);
+    let (_, text) = found.ok_or_else(|| Failure::new(StatusCode::NOT_FOUND, "the dashboard has no such file"))?;
+    let kind = match name.rsplit('.').next() {
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("css") => "text/css; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/plain; charset=utf-8",
     };
-    Ok(Text(kind, text.into()))
+    Ok(Text(kind, text.to_string()))
 }

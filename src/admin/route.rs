@@ -75,7 +75,7 @@ impl Route {
         let access = if method == Method::GET { Access::Read } else { Access::Write };
         let serve = move |access, instance, request, payload| -> LocalBoxFuture<'static, HttpResponse> {
             Box::pin(async move {
-                let reply = async { handler(read(access, instance, &request, payload).await?).await };
+                let reply = async { handler(read(path, access, instance, &request, payload).await?).await };
                 reply.await.map_or_else(Failure::into_response, R::into_response)
             })
         };
@@ -90,6 +90,7 @@ impl Route {
 }
 
 async fn read<B: Body, Q: DeserializeOwned>(
+    path: &str,
     access: Access,
     instance: Arc<Instance>,
     request: &HttpRequest,
@@ -99,7 +100,8 @@ async fn read<B: Body, Q: DeserializeOwned>(
     let query = if access == Access::Open { "" } else { request.query_string() };
     let query = web::Query::<Q>::from_query(query).map_err(|error| Failure::bad_request(error.to_string()))?;
     // From the path as it was sent: the router's copy is partly decoded already.
-    let key = percent_decode_str(request.uri().path().split('/').nth(2).unwrap_or_default()).decode_utf8_lossy();
+    let key = path.split('/').zip(request.uri().path().split('/')).find(|(name, _)| *name == "{key}");
+    let key = percent_decode_str(key.map_or("", |(_, sent)| sent)).decode_utf8_lossy();
 
     let too_large = |_| Failure::new(StatusCode::PAYLOAD_TOO_LARGE, "the body is larger than 1 MiB");
     let bytes = payload.to_bytes_limited(MAX_BODY_BYTES).await.map_err(too_large)?;

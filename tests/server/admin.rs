@@ -28,9 +28,9 @@ fn every_route_but_the_probes_and_the_dashboard_wants_its_token() {
 
     let description = call("GET", "/openapi.json", "Bearer peek").ok();
     let paths = description["paths"].as_object().unwrap();
-    assert_eq!(paths.len(), 22);
+    assert_eq!(paths.len(), 23);
     for (path, methods) in paths {
-        let is_open = ["/healthz", "/readyz", "/", "/assets/{key}"].contains(&path.as_str());
+        let is_open = ["/healthz", "/readyz", "/"].contains(&path.as_str()) || path.starts_with("/assets/");
         let path = &path.replace("{key}", "main.js");
         for method in methods.as_object().unwrap().keys().map(|method| method.to_uppercase()) {
             let refusal = |token| Some(call(&method, path, token).status).filter(|status| [401, 403].contains(status));

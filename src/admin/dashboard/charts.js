@@ -1,101 +1,139 @@
-// The four live charts. Their history is what this page has seen since it was opened.
+// The totals over the last five minutes, as far as this page has seen them. What was not measured is a gap.
 
-import { compact, duration, element, find, sum } from "./page.js";
+import { compact, duration } from "./format.js";
+import { html } from "./template.js";
+import { useLayoutEffect, useRef } from "./vendor/preact.js";
+import { uPlot } from "./vendor/uplot.js";
 
-/**
- * @typedef {import("./api.js").Status} Status
- * @typedef {{at: number, status: Status}} Sample
- * @typedef {(now: Sample, before: Sample) => number | null} Measure
- * @typedef {{label: string, tone: string, measure: Measure}} Series
- */
+const KEPT_SECONDS = 300;
+const SHORTEST_SECONDS = 60;
+/** Samples that are further apart are not joined. */
+const GAP_SECONDS = 3;
+const HEIGHT = 120;
 
-const SHORTEST_SPAN_MS = 30_000;
-const LONGEST_SPAN_MS = 300_000;
+/** @typedef {{label: string, tone: string, of: (sample: Sample) => number | null | undefined}} Series */
 
-/** @type {Sample[]} */
-let samples = [];
-
-/**
- * A counter's growth a second. It has none across a restart.
- * @param {(status: Status) => number} counter
- * @returns {Measure}
- */
-const rate = (counter) => (now, before) => {
-  const growth = counter(now.status) - counter(before.status);
-  return growth < 0 ? null : Math.round((growth * 10_000) / (now.at - before.at)) / 10;
-};
-
-/** @type {Measure} */
-function lag({ status }) {
-  const known = status.partitions.flatMap(({ lag }) => lag ?? []);
-  return known.length ? sum(known) : null;
-}
-
-const records = rate(({ records }) => sum(Object.values(records)));
-const made = rate(({ calls }) => sum(Object.values(calls).map((call) => call.made)));
-const avoided = rate(({ calls }) => sum(Object.values(calls).flatMap((call) => Object.values(call.avoided))));
-
-/** @type {{id: string, format: (value: number) => string, series: Series[]}[]} */
+/** @type {{title: string, format: (value: number) => string, series: Series[]}[]} */
 const CHARTS = [
-  { id: "throughput", format: compact, series: [{ label: "records a second", tone: "blue", measure: records }] },
-  { id: "lag", format: compact, series: [{ label: "records behind", tone: "blue", measure: lag }] },
   {
-    id: "freshness",
-    format: duration,
-    series: [{ label: "from record to Redis", tone: "blue", measure: ({ status }) => status.freshness_seconds }],
+    title: "Records a second",
+    format: compact,
+    series: [{ label: "finished", tone: "blue", of: ({ totals }) => totals?.rates?.records }],
   },
   {
-    id: "spending",
+    title: "Calls a second",
     format: compact,
     series: [
-      { label: "made", tone: "warn", measure: made },
-      { label: "avoided", tone: "good", measure: avoided },
+      { label: "made", tone: "blue", of: ({ totals }) => totals?.rates?.requests },
+      { label: "avoided", tone: "good", of: ({ totals }) => totals?.rates?.avoided },
     ],
+  },
+  {
+    title: "Waiting",
+    format: compact,
+    series: [
+      { label: "lag", tone: "blue", of: ({ totals }) => totals?.lag },
+      { label: "pending", tone: "warn", of: ({ pending }) => pending },
+    ],
+  },
+  {
+    title: "From record to Redis",
+    format: duration,
+    series: [{ label: "freshness", tone: "blue", of: ({ totals }) => totals?.freshness_seconds }],
   },
 ];
 
 /**
- * @param {string} tag
- * @param {Record<string, string>} attributes
+ * @param {Status | undefined} status
+ * @returns {Sample[]}
  */
-function shape(tag, attributes) {
-  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
-  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, value);
-  return made;
+export function useSamples(status) {
+  const kept = useRef({ status, samples: /** @type {Sample[]} */ ([]) });
+  const { status: before, samples } = kept.current;
+  if (!status || status === before) return samples;
+  const time = Date.now() / 1000;
+  const recent = status.name === before?.name ? samples.filter((sample) => sample.time > time - KEPT_SECONDS) : [];
+  if (time - (recent.at(-1)?.time ?? time) > GAP_SECONDS) recent.push({ time: time - 1, totals: null, pending: null });
+  recent.push({ time, totals: status.totals, pending: status.totals && status.pending.keys });
+  kept.current = { status, samples: recent };
+  return recent;
 }
 
-/** @param {Status} status */
-export function plot(status) {
-  const now = performance.now();
-  samples = [...samples.filter(({ at }) => now - at <= LONGEST_SPAN_MS), { at: now, status }];
-  const span = Math.max(SHORTEST_SPAN_MS, now - (samples[1] ?? samples[0]).at);
-
-  for (const { id, format, series } of CHARTS) {
-    const lines = series.map(({ measure }) =>
-      samples.slice(1).flatMap((sample, before) => {
-        const value = measure(sample, samples[before]);
-        return value === null ? [] : [{ at: sample.at, value }];
-      }),
-    );
-    const peak = Math.max(0, ...lines.flat().map(({ value }) => value));
-    const drawing = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" });
-    const legend = element("p");
-
-    series.forEach(({ label, tone }, index) => {
-      const line = lines[index];
-      const latest = line.find(({ at }) => at === now);
-      const value = element(series.length > 1 ? `b.${tone}` : "b", latest ? format(latest.value) : "–");
-      legend.append(element("span", value, element("span.muted", label)));
-      if (!line.length) return;
-      const across = line.map(({ at }) => 100 - ((now - at) / span) * 100);
-      const points = line.map(({ value }, at) => `${across[at]},${99 - (value / (peak || 1)) * 88}`).join(" ");
-      const area = `${across[0]},100 ${points} ${across.at(-1)},100`;
-      drawing.append(shape("polygon", { points: area, class: tone }), shape("polyline", { points, class: tone }));
-    });
-
-    const period = element("span", `last ${duration(Math.round(span / 1000))}`);
-    const scale = element("small", period, element("span", `peak ${format(peak)}`));
-    const figure = find(id);
-    figure.replaceChildren(figure.children[0], legend, drawing, scale);
-  }
+/**
+ * @param {HTMLElement} figure
+ * @param {typeof CHARTS[number]} chart
+ */
+function createPlot(figure, { series, format }) {
+  // Asked at each drawing, so that the colors follow the theme.
+  const color = (/** @type {string} */ selector) => () =>
+    getComputedStyle(figure.querySelector(selector) ?? figure).color;
+  const axis = { stroke: color(".muted"), font: "11px system-ui", ticks: { show: false } };
+  /** @type {uPlot.Options} */
+  const options = {
+    width: figure.clientWidth,
+    height: HEIGHT,
+    legend: { show: false },
+    cursor: { show: false },
+    scales: {
+      x: { range: (_, first, last) => [Math.min(first, last - SHORTEST_SECONDS), last] },
+      y: { range: (_, __, peak) => [0, peak * 1.1 || 1] },
+    },
+    axes: [
+      {
+        ...axis,
+        size: 24,
+        space: 70,
+        grid: { show: false },
+        values: (_, times) => times.map((time) => new Date(time * 1000).toISOString().slice(11, 19)),
+      },
+      { ...axis, size: 52, grid: { stroke: "#8883", width: 1 }, values: (_, values) => values.map(format) },
+    ],
+    series: [
+      {},
+      ...series.map(({ tone }) => ({ stroke: color(`.${tone}`), width: 1.75, points: { size: 3, show: true } })),
+    ],
+  };
+  return new uPlot(options, [[], ...series.map(() => [])], /** @type {HTMLElement} */ (figure.lastElementChild));
 }
+
+/** @param {{chart: typeof CHARTS[number], samples: Sample[]}} props */
+function Chart({ chart, samples }) {
+  const figure = useRef(/** @type {HTMLElement | null} */ (null));
+  const plot = useRef(/** @type {uPlot | null} */ (null));
+  useLayoutEffect(() => {
+    const element = /** @type {HTMLElement} */ (figure.current);
+    const created = createPlot(element, chart);
+    const observer = new ResizeObserver(() => created.setSize({ width: element.clientWidth, height: HEIGHT }));
+    plot.current = created;
+    observer.observe(element);
+    return () => {
+      observer.disconnect();
+      created.destroy();
+    };
+  }, []);
+  useLayoutEffect(() => {
+    const values = chart.series.map(({ of }) => samples.map((sample) => of(sample) ?? null));
+    plot.current?.setData([samples.map(({ time }) => time), ...values]);
+  }, [samples]);
+
+  const latest = (/** @type {Series} */ { label, tone, of }) => {
+    const value = of(samples[samples.length - 1]);
+    return html`<span
+      ><b class=${tone}>${typeof value === "number" ? chart.format(value) : "–"}</b>
+      <span class="muted">${label}</span></span
+    >`;
+  };
+  return html`<div class="card">
+    <figure ref=${figure} aria-label=${chart.title}>
+      <figcaption>
+        <h2>${chart.title}</h2>
+        <p class="row">${chart.series.map(latest)}</p>
+      </figcaption>
+      <div class="plot"></div>
+    </figure>
+  </div>`;
+}
+
+/** @param {{samples: Sample[]}} props */
+export const Charts = ({ samples }) =>
+  html`<div class="charts">${CHARTS.map((chart) => html`<${Chart} chart=${chart} samples=${samples} />`)}</div>`;

@@ -32,6 +32,7 @@ pub fn table() -> Vec<Route> {
         Route::new(M::GET, "/readyz", "The instance is active, paused or standing by", ready).open(),
         Route::new(M::GET, "/", "The dashboard", dashboard::page).open(),
         Route::new(M::GET, "/assets/{key}", "A file of the dashboard", dashboard::asset).open(),
+        Route::new(M::GET, "/assets/vendor/{key}", "A library of the dashboard", dashboard::vendored_asset).open(),
         Route::new(M::GET, "/metrics", "Metrics for Prometheus", metrics),
         Route::new(M::GET, "/openapi.json", "This description", description),
         Route::new(M::GET, "/status", "The gate, what is pending, whatever blocks, and each instance", status),
