@@ -2,6 +2,7 @@
 
 import argparse
 import fcntl
+import os
 import resource
 import signal
 import sys
@@ -24,10 +25,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "benches/run", description=__doc__, epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    usual = [name for name in runner.CONTENDERS if name != "pyflink"]
     parser.add_argument("workloads", nargs="*", default=["main"], help="workloads, groups or `all` (default: main)")
-    parser.add_argument("-c", "--contenders", default=",".join(runner.CONTENDERS), help="default: %(default)s")
+    parser.add_argument("-c", "--contenders", default=",".join(usual), help="default: %(default)s; also pyflink")
     parser.add_argument("-r", "--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--sluicebox", type=Path, metavar="BINARY", help="default: build target/release/sluicebox")
+    parser.add_argument("--baseline", type=Path, metavar="BINARY", help="an older build, to run as `baseline`")
     parser.add_argument("--flink-parallelism", type=int, metavar="N", help="default: the workload's own")
     parser.add_argument("--longer", type=int, default=1, metavar="N", help="N times the records and the warm-up")
     parser.add_argument("--out", type=Path, default=tools.CACHE, help="for results and logs (default: target/bench)")
@@ -39,8 +42,11 @@ def parse_arguments() -> argparse.Namespace:
     for name in arguments.contenders:
         if name not in runner.CONTENDERS:
             parser.error(f"no contender is named {name}; there are {', '.join(runner.CONTENDERS)}")
-    if arguments.sluicebox and not arguments.sluicebox.is_file():
-        parser.error(f"{arguments.sluicebox} is not a file")
+    for binary in (arguments.sluicebox, arguments.baseline):
+        if binary and not binary.is_file():
+            parser.error(f"{binary} is not a file")
+    if not arguments.baseline:
+        arguments.contenders = [name for name in arguments.contenders if name != "baseline"]
     if min(arguments.rounds, arguments.longer) < 1:
         parser.error("--rounds and --longer must be at least 1")
     return arguments
@@ -101,9 +107,9 @@ def main() -> int:
 
     contenders = {contender for _, _, contender in plan}
     runner.install(contenders)
-    binary = None
+    binaries = {"baseline": arguments.baseline and arguments.baseline.resolve()}
     if "sluicebox" in contenders:
-        binary = arguments.sluicebox.resolve() if arguments.sluicebox else tools.sluicebox()
+        binaries["sluicebox"] = arguments.sluicebox.resolve() if arguments.sluicebox else tools.sluicebox()
 
     results = Results()
     with kafka.broker(out / "logs") as broker:
@@ -111,7 +117,8 @@ def main() -> int:
             run, began = Run(workload.name, contender, round_), time.monotonic()
             directory = out / "logs" / f"{workload.name}-{contender}-{round_}"
             try:
-                run = replace(run, figures=runner.run(workload, contender, broker, directory, binary))
+                figures = runner.run(workload, contender, broker, directory, binaries.get(contender))
+                run = replace(run, figures=figures | {"load": os.getloadavg()[0]})
             except RunFailed as failure:
                 run = replace(run, failure=str(failure))
             results.runs.append(run)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.kafka import Kafka
-from harness.processes import Process
-from harness.services import Api
+from harness.processes import Process, cpu_seconds
+from harness.services import Api, Redis
 from harness.workloads import Workload
 
 
@@ -20,7 +20,7 @@ class Stage:
     directory: Path
     kafka: Kafka
     topic: str
-    redis_port: int
+    redis: Redis
     api: Api
 
 
@@ -41,9 +41,7 @@ class Contender(ABC):
         return {}
 
     def cpu_seconds(self) -> float:
-        for process in self.processes:
-            process.sample()
-        return sum(process.cpu_seconds for process in self.processes)
+        return cpu_seconds(self.processes)
 
     def peak_mib(self) -> float:
         return sum(process.peak_bytes for process in self.processes) / 2**20

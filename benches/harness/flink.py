@@ -65,10 +65,10 @@ def _settings(directory: Path) -> dict[str, str]:
 
 
 @contextmanager
-def start_java(stage: Stage, *, ordered: bool) -> Iterator[Contender]:
+def start_java(stage: Stage, mode: str) -> Iterator[Contender]:
     workload = stage.workload
     settings, jvm = {**_settings(stage.directory), **TUNING}, list(JVM)
-    if workload.kind == "freshness":
+    if workload.records_per_second:
         # Hands each record to the next task at once. By default a buffer waits up to 100 ms to fill.
         settings["execution.buffer-timeout.interval"] = "0ms"
         # The optimising compiler's bursts lengthen the tail, and at this rate its code is not needed.
@@ -76,11 +76,11 @@ def start_java(stage: Stage, *, ordered: bool) -> Iterator[Contender]:
     options = {
         "topic": stage.topic,
         "api-port": stage.api.port,
-        "redis-port": stage.redis_port,
+        "redis-port": stage.redis.port,
         "progress": stage.directory / "progress",
         "parallelism": workload.flink_parallelism,
         "in-flight": workload.in_flight,
-        "ordered": ordered,
+        "mode": mode,
         "kafka.bootstrap.servers": stage.kafka.brokers,
         "kafka.group.id": stage.name,
         "kafka.max.poll.records": 2000,
@@ -103,7 +103,7 @@ def start_python(stage: Stage) -> Iterator[Contender]:
         "brokers": stage.kafka.brokers,
         "topic": stage.topic,
         "api_port": stage.api.port,
-        "redis_port": stage.redis_port,
+        "redis_port": stage.redis.port,
         "progress": str(stage.directory / "progress"),
         "parallelism": 2,
         "jars": [jar.as_uri() for jar in tools.flink_jars().iterdir() if jar.name.startswith(connector)],

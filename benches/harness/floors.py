@@ -36,9 +36,9 @@ class Relay(Contender):
 
 @contextmanager
 def relay(stage: Stage) -> Iterator[Relay]:
-    connect = f'exec >/dev/tcp/127.0.0.1/{stage.redis_port}; cat <&1 >/dev/null & exec stdbuf -oL "$@"'
+    connect = f'exec >/dev/tcp/127.0.0.1/{stage.redis.port}; cat <&1 >/dev/null & exec stdbuf -oL "$@"'
     command = ["bash", "-c", connect, "relay", *_consumer(stage), "-f", r"SET color:%k:square 1\n"]
-    with spawn(command, stage.directory / "relay.log") as process, redis.Redis("127.0.0.1", stage.redis_port) as client:
+    with spawn(command, stage.directory / "relay.log") as process, redis.Redis("127.0.0.1", stage.redis.port) as client:
         yield Relay(process, client)
 
 

@@ -64,12 +64,12 @@ class Observer:
 
 
 @contextmanager
-def subscription(stage: Stage) -> Iterator[socket.socket]:
+def subscription(stage: Stage, pattern: bytes = PATTERN) -> Iterator[socket.socket]:
     """A connection on which Redis announces the writes of the watched keys."""
-    with redis.Redis("127.0.0.1", stage.redis_port) as client:
+    with redis.Redis("127.0.0.1", stage.redis.port) as client:
         client.config_set("notify-keyspace-events", "K$")
-    with socket.create_connection(("127.0.0.1", stage.redis_port)) as connection:
-        connection.sendall(b"PSUBSCRIBE " + PATTERN + b"\r\n")
+    with socket.create_connection(("127.0.0.1", stage.redis.port)) as connection:
+        connection.sendall(b"PSUBSCRIBE " + pattern + b"\r\n")
         connection.recv(1 << 16)
         yield connection
 

@@ -32,11 +32,12 @@ def answer(route: str, value: int) -> str:
 
 
 def colors(*routes: str, name: str = "color:{{key}}", prefix: str = "", **call_options: object) -> Job:
-    """The colors job: one call and one string for each route."""
+    """The colors job: one call and one string for each route. Every change is called, as in the peers' plain jobs."""
     routes = routes or ("square", "is_prime")
     call = {"endpoint": "math", "body": "{'value': record.value}", **call_options}
     rules = {
         "watch": ["value"],
+        "coalesce": False,
         "clear_when": "record.value == 4",
         "calls": {route: {"path": f"{prefix}/{route}", **call} for route in routes},
         "writes": [{"key": f"{name}:{route}", "value": f"calls.{route}"} for route in routes],
@@ -54,6 +55,25 @@ def batched(items: int, *routes: str) -> Job:
 
 
 COLORS = colors()
+#: With nothing said of it, these rules coalesce.
+DEFAULT_COLORS = COLORS.but(coalesce=None)
+
+#: The API answers 500 to the first of these values, and nothing to the second. The third needs an API that is down.
+FAILING_VALUE, HANGING_VALUE, UNREACHABLE_VALUE = TROUBLED_VALUES = range(60_000, 60_003)
+WITH_SECOND_API = DEFAULT_COLORS.but(
+    coalesce=True,
+    calls={
+        **COLORS.rules["calls"],
+        "second": {"endpoint": "down", "path": "/", "when": f"record.value == {UNREACHABLE_VALUE}"},
+    },
+)
+
+_SQUARE = {"key": "color:{{key}}:square", "value": "calls.square.answer"}
+#: The whole reply is the call's result, and so is kept in the key's state.
+LARGE_REPLIES = colors("square", prefix="/large").but(writes=[_SQUARE])
+EMBEDDINGS = colors(
+    "square", prefix="/embedding", result="{'answer': response.body.answer, 'vector': float32le(response.body.data)}"
+).but(writes=[_SQUARE, {"key": "color:{{key}}:vector", "value": "calls.square.vector"}])
 
 #: It writes nothing to Redis.
 ROWS = Job({"output": "{'id': record.id, 'data': record.note}"}, lambda _color, _value: [])

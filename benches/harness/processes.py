@@ -70,6 +70,12 @@ class Process:
             time.sleep(every)
 
 
+def cpu_seconds(processes: Sequence[Process]) -> float:
+    for process in processes:
+        process.sample()
+    return sum(process.cpu_seconds for process in processes)
+
+
 @contextmanager
 def spawn(
     command: Sequence[object],
@@ -80,7 +86,7 @@ def spawn(
     grace_seconds: float = 0,
 ) -> Iterator[Process]:
     """Runs a command in a session of its own, which ends with the block."""
-    with log.open("wb") as file:
+    with log.open("ab") as file:
         child = subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,
@@ -121,14 +127,14 @@ def is_listening(port: int) -> bool:
 
 
 def request(port: int, method: str, path: str, body: object = None) -> bytes | None:
-    """The body of a 200 answer, or None if there is no such answer."""
+    """The body of a 2xx answer, or None if there is no such answer."""
     connection = HTTPConnection("127.0.0.1", port, timeout=30)
     try:
         text = None if body is None else json.dumps(body).encode()
         connection.request(method, path, text, {"content-type": "application/json"})
         response = connection.getresponse()
         reply = response.read()
-        return reply if response.status == 200 else None
+        return reply if response.status // 100 == 2 else None
     except OSError:
         return None
     finally:

@@ -16,8 +16,13 @@ from harness.workloads import WORKLOADS
 COLUMNS = {
     "records_per_second": "records/s",
     "cpu_us": "CPU µs a record",
+    "redis_cpu_us": "Redis's CPU µs",
     **{f"{part}_records_per_second": f"records/s, {part}" for part in ("first", "skewed", "uniform")},
     **{f"{part}_cpu_us": f"CPU µs, {part}" for part in ("first", "skewed", "uniform")},
+    **{f"{part}_redis_cpu_us": f"Redis's CPU µs, {part}" for part in ("first", "skewed", "uniform")},
+    "catch_up_seconds": "right after, s",
+    "pending_mib": "MiB pending",
+    "repeated_calls": "calls repeated",
     "commands": "commands",
     "close_p50_ms": "PAUSED p50 ms",
     "close_p99_ms": "PAUSED p99 ms",
@@ -32,8 +37,10 @@ COLUMNS = {
     "ready_seconds": "ready after, s",
     "idle_percent": "% of a core",
     "peak_mib": "peak MiB",
+    "restart_peak_mib": "peak MiB after a restart",
     "calls": "calls",
     "wrong": "wrong",
+    "load": "load average",
 }
 LABELS = {
     "pyflink": "pyflink (a shorter stream)",

@@ -7,23 +7,23 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from harness import control, flink, floors, freshness, measure, rows, services, sluicebox, tools
+from harness import changes, control, flink, floors, freshness, measure, restarts, rows, services, sluicebox, tools
 from harness.contender import Contender, Stage
 from harness.kafka import Kafka
 from harness.results import Figures
 from harness.streams import Generator
 from harness.verify import wrong_keys
-from harness.workloads import FLINKS, Workload
+from harness.workloads import COALESCING_FLINK, FLINKS, Workload
 
 FLOORS = {"kcat": floors.kcat, "wrk": floors.wrk, "awc": floors.awc}
-CONTENDERS = ("sluicebox", *FLINKS, "pyflink", *FLOORS, "relay", "pull")
+CONTENDERS = ("sluicebox", "baseline", *FLINKS, COALESCING_FLINK, "pyflink", *FLOORS, "relay", "pull")
 
 
 def install(contenders: set[str]) -> None:
     """Everything slow happens here, before anything is timed."""
     tools.run(tools.SERVERS, "install")
     tools.api()
-    if contenders & {*FLINKS, "pyflink"}:
+    if contenders & {*FLINKS, COALESCING_FLINK, "pyflink"}:
         tools.flink_classpath()
     if "pyflink" in contenders:
         tools.pyflink_python()
@@ -39,10 +39,12 @@ def run(workload: Workload, contender: str, kafka: Kafka, directory: Path, binar
     kafka.drop_scratch_topics()
     if contender == "pyflink" and workload.pyflink_stream:
         workload = replace(workload, stream=workload.pyflink_stream)
+    if contender == "baseline":
+        workload = replace(workload, job=workload.job.but(coalesce=None))
 
     name, generator = f"bench-{time.time_ns() // 1_000_000}", Generator(workload.stream)
     latest: Sequence[int]
-    if workload.kind in ("backlog", "wide", "swap"):
+    if workload.kind in ("backlog", "wide", "swap", "catch-up", "pending", "backfill"):
         topic, latest = workload.topic.name, kafka.provide(workload.topic)
     else:
         topic, latest = f"{name}-in", generator.latest
@@ -50,12 +52,21 @@ def run(workload: Workload, contender: str, kafka: Kafka, directory: Path, binar
             kafka.create(topic, workload.stream.partitions)
             kafka.produce(topic, workload.topic, generator)
 
-    with services.redis(directory, cluster=workload.cluster) as port, services.api(workload.api, directory) as api:
-        stage = Stage(workload, name, directory, kafka, topic, port, api)
+    with services.redis(directory, cluster=workload.cluster) as redis, services.api(workload.api, directory) as api:
+        stage = Stage(workload, name, directory, kafka, topic, redis, api)
         if contender in FLOORS:
             return FLOORS[contender](stage)
         if workload.kind == "rows":
             return rows.run(stage, contender, binary)
+        if workload.kind == "pending":
+            return restarts.pending(stage, binary)
+        if workload.kind == "backfill":
+            return restarts.backfill(stage, binary) | {"wrong": wrong_keys(stage, latest)}
+        if workload.kind == "large-states":
+            return restarts.large_states(stage, binary, generator) | {
+                "wrong": wrong_keys(stage, latest),
+                **_calls(stage),
+            }
         with _start(contender, stage, binary) as running:
             if workload.kind == "idle":
                 return {**measure.idle(stage, running), "peak_mib": running.peak_mib()}
@@ -66,19 +77,23 @@ def run(workload: Workload, contender: str, kafka: Kafka, directory: Path, binar
 
 
 def _start(contender: str, stage: Stage, binary: Path | None) -> AbstractContextManager[Contender]:
-    if contender == "sluicebox":
+    if contender in ("sluicebox", "baseline"):
         return sluicebox.start(stage, binary)
     if contender == "relay":
         return floors.relay(stage)
     if contender == "pyflink":
         return flink.start_python(stage)
-    return flink.start_java(stage, ordered=contender == "flink-ordered")
+    return flink.start_java(stage, contender.removeprefix("flink-"))
 
 
 def _measure(stage: Stage, running: Contender, generator: Generator) -> Figures:
     match stage.workload.kind, running:
         case "freshness", _:
             return freshness.measure(stage, running, generator)
+        case "changes", _:
+            return changes.measure(stage, running, generator)
+        case "catch-up", _:
+            return measure.catch_up(stage, running)
         case "wide", _:
             return measure.wide(stage, running)
         case "gate", sluicebox.Sluicebox() as ours:

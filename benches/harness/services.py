@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from harness import tools
-from harness.processes import RunFailed, free_port, get_json, is_listening, spawn
+from harness.processes import Process, RunFailed, free_port, get_json, is_listening, spawn
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,15 @@ def api(mode: ApiMode, directory: Path) -> Iterator[Api]:
         yield server
 
 
+@dataclass(frozen=True)
+class Redis:
+    #: That of the one server, or of the first of a cluster's three.
+    port: int
+    servers: list[Process]
+
+
 @contextmanager
-def redis(directory: Path, *, cluster: bool) -> Iterator[int]:
-    """Yields the port of one server, or of the first of a cluster's three."""
+def redis(directory: Path, *, cluster: bool) -> Iterator[Redis]:
     ports = [free_port() for _ in range(3 if cluster else 1)]
     with ExitStack() as stack:
         processes = []
@@ -73,7 +79,7 @@ def redis(directory: Path, *, cluster: bool) -> Iterator[int]:
             tools.run("redis-cli", "--cluster", "create", *(f"127.0.0.1:{port}" for port in ports), "--cluster-yes")
             for port, process in zip(ports, processes, strict=True):
                 process.wait_until("part of a cluster", partial(_cluster_is_up, port))
-        yield ports[0]
+        yield Redis(ports[0], processes)
 
 
 def _cluster_is_up(port: int) -> bool:

@@ -64,6 +64,21 @@ class Sluicebox(Contender):
             raise RunFailed(f"new rules were refused; see {self.processes[instance].log}")
         return int(json.loads(reply)["version"])
 
+    def backfill(self, method: str) -> dict[str, Any]:
+        reply = request(self._admin_ports[0], method, "/backfill")
+        if reply is None:
+            raise RunFailed(f"{method} /backfill failed; see {self.processes[0].log}")
+        return dict(json.loads(reply))
+
+    def stop(self) -> None:
+        """Lets each process shut down, and takes its last readings on the way."""
+        for process in self.processes:
+            process.sample()
+            process.child.terminate()
+            while not process.has_finished():
+                process.sample()
+                time.sleep(0.02)
+
     def query_admin(self, stop: threading.Event) -> None:
         for path in cycle(self._stage.workload.admin_queries):
             if stop.wait(0.005):
@@ -134,9 +149,12 @@ def _config(stage: Stage, admin_port: int, registry: str | None) -> Table:
         "name": stage.name,
         "source": source,
         "control": {"type": "kafka", "topic": f"{stage.name}-control"} if workload.gated else None,
-        "redis": {"url": f"redis://127.0.0.1:{stage.redis_port}"},
+        "redis": {"url": f"redis://127.0.0.1:{stage.redis.port}"},
         "admin": {"listen": f"127.0.0.1:{admin_port}"},
-        "endpoints": {"math": endpoint},
+        "endpoints": {
+            "math": endpoint,
+            "down": {"url": f"http://127.0.0.1:{free_port()}"} if workload.has_second_api else None,
+        },
         "rules": workload.job.rules,
         "sinks": sinks[workload.sink],
     }

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import redis
 
 from harness.contender import Stage
+from harness.jobs import TROUBLED_VALUES
 from harness.streams import CLEARING_VALUE, color
 
 MAX_KEYS_CHECKED = 100_000
@@ -14,7 +15,7 @@ MAX_KEYS_CHECKED = 100_000
 def wrong_keys(stage: Stage, latest: Sequence[int]) -> int:
     """Counts the keys whose values are not those of their last record. A very wide stream is sampled evenly."""
     connect = redis.RedisCluster if stage.workload.cluster else redis.Redis
-    client = connect(host="127.0.0.1", port=stage.redis_port, decode_responses=True)
+    client = connect(host="127.0.0.1", port=stage.redis.port, decode_responses=True)
     try:
         suspects = _wrong_among(range(0, len(latest), max(1, len(latest) // MAX_KEYS_CHECKED)), client, stage, latest)
         if suspects:
@@ -37,5 +38,5 @@ def _wrong_among(
                 pipeline.get(cell.name)
             else:
                 pipeline.hget(cell.name, cell.field)
-            expected.append((key, None if latest[key] == CLEARING_VALUE else cell.text))
+            expected.append((key, None if latest[key] in (CLEARING_VALUE, *TROUBLED_VALUES) else cell.text))
     return sorted({key for (key, text), found in zip(expected, pipeline.execute(), strict=True) if found != text})

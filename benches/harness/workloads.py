@@ -3,13 +3,30 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from harness.jobs import COLORS, HASH_WITH_TTL, ROWS, Job, Table, batched, colors
+from harness import jobs
+from harness.jobs import COLORS, DEFAULT_COLORS, HASH_WITH_TTL, ROWS, Job, Table, batched, colors
 from harness.services import ApiMode
 from harness.streams import Stream
 from harness.topics import Topic
 
 SLUICEBOX = ("sluicebox",)
 FLINKS = ("flink-unordered", "flink-ordered")
+COALESCING_FLINK = "flink-coalescing"
+
+Kind = Literal[
+    "backlog",
+    "freshness",
+    "idle",
+    "wide",
+    "catch-up",
+    "changes",
+    "large-states",
+    "pending",
+    "backfill",
+    "gate",
+    "swap",
+    "rows",
+]
 
 
 @dataclass(frozen=True)
@@ -18,7 +35,7 @@ class Workload:
     about: str
     stream: Stream
     #: How it is measured: see `runner.run`.
-    kind: Literal["backlog", "freshness", "idle", "wide", "gate", "swap", "rows"] = "backlog"
+    kind: Kind = "backlog"
     contenders: tuple[str, ...] = SLUICEBOX
     api: ApiMode = field(default_factory=ApiMode)
     #: Calls at once, for every contender.
@@ -41,6 +58,10 @@ class Workload:
     cluster: bool = False
     instances: int = 1
     one_core: bool = False
+    #: The endpoint `down` exists, and nothing listens there.
+    has_second_api: bool = False
+    #: Some keys fail, one hangs, and some need that endpoint.
+    is_troubled: bool = False
     #: Admin routes that are asked in turn, without pause, throughout the run.
     admin_queries: tuple[str, ...] = ()
 
@@ -70,14 +91,15 @@ MAIN = [
         "steady",
         "10,000 keys, 150-byte records, 1% of them change",
         STEADY,
-        contenders=(*SLUICEBOX, *FLINKS, "pyflink", "kcat"),
+        contenders=(*SLUICEBOX, "baseline", *FLINKS, "pyflink", "kcat"),
+        job=DEFAULT_COLORS,
         pyflink_stream=Stream(records=50_000, warm_up=20_000, keys=100, change=0.01),
     ),
     Workload(
         "churn",
         "every record changes; the API answers at once",
         CHURN,
-        contenders=(*SLUICEBOX, *FLINKS, "pyflink", "wrk", "awc"),
+        contenders=(*SLUICEBOX, "baseline", *FLINKS, "pyflink", "wrk", "awc"),
         pyflink_stream=Stream(records=1000, warm_up=400, keys=100),
     ),
     Workload(
@@ -106,24 +128,84 @@ MAIN = [
     ),
 ]
 
-# The first visit to ten million keys is most of the time: so there is one call, in batches, and one run for both draws.
 WIDE = [
     Workload(
-        f"wide-{millions}m",
-        f"{millions} million keys are each visited, then drawn with a skew, then uniformly; 1% of the draws change",
-        Stream(
-            records=millions * 1_000_000 + 600_000,
-            warm_up=millions * 1_000_000 + 150_000,
-            keys=millions * 1_000_000,
-            change=0.01,
-            skewed=True,
-            partitions=1,
-        ),
+        "wide-1m",
+        "a million keys are each visited, then drawn with a skew, then uniformly; 1% of the draws change",
+        Stream(records=6_000_000, warm_up=3_000_000, keys=1_000_000, change=0.01, skewed=True),
         kind="wide",
-        uniform_tail=600_000,
+        contenders=(*SLUICEBOX, *FLINKS),
+        uniform_tail=4_000_000,
+        job=DEFAULT_COLORS,
+    ),
+    # The first visits are most of the time, so there is one call, in batches.
+    Workload(
+        "wide-10m",
+        "the same with ten million keys",
+        Stream(records=11_500_000, warm_up=10_500_000, keys=10_000_000, change=0.01, skewed=True, partitions=1),
+        kind="wide",
+        uniform_tail=1_000_000,
         job=batched(100, "square"),
-    )
-    for millions in (1, 10)
+    ),
+]
+
+NO_BACKLOG = Stream(records=0, warm_up=0, keys=1000, partitions=1)
+MILLION_KEYS = Stream(records=1_000_000, warm_up=0, keys=1_000_000, values=range(5, 1000))
+WAITING = [
+    Workload(
+        "catch-up",
+        "300,000 changes of 2,000 keys; 40 calls at once to a 20 ms API allow 2,000 calls a second",
+        Stream(records=300_000, warm_up=0, keys=2000),
+        kind="catch-up",
+        contenders=(*SLUICEBOX, COALESCING_FLINK, "flink-ordered"),
+        api=SLOW_API,
+        in_flight=40,
+        job=DEFAULT_COLORS,
+    ),
+    *(
+        Workload(
+            name,
+            f"{rate:,} changes a second of 200 keys, Zipf-distributed; a 100 ms API has room for 1,280",
+            replace(NO_BACKLOG, keys=200, skewed=True),
+            kind="changes",
+            contenders=(*SLUICEBOX, COALESCING_FLINK, *FLINKS),
+            api=ApiMode(delay_ms=100),
+            records_per_second=rate,
+            job=DEFAULT_COLORS,
+        )
+        for name, rate in (("hot-keys", 2000), ("hot-keys-light", 800))
+    ),
+    *(
+        Workload(
+            name,
+            about,
+            NO_BACKLOG,
+            kind="changes",
+            api=SLOW_API,
+            records_per_second=1000,
+            job=jobs.WITH_SECOND_API,
+            has_second_api=True,
+            is_troubled=name == "troubled",
+        )
+        for name, about in {
+            "healthy": "1,000 changes a second of 1,000 keys, and a 20 ms API",
+            "troubled": "the same, while 2.5% of the keys get 500, a hot one hangs and 2.5% need an API that is down",
+        }.items()
+    ),
+    Workload(
+        "pending",
+        "a million keys whose calls all fail, then a restart",
+        replace(MILLION_KEYS, values=range(jobs.FAILING_VALUE, jobs.FAILING_VALUE + 1), record_bytes=0),
+        kind="pending",
+        job=DEFAULT_COLORS,
+    ),
+    Workload(
+        "backfill",
+        "a backfill makes one new call for each of a million keys, with a SIGKILL halfway",
+        MILLION_KEYS,
+        kind="backfill",
+        job=batched(100, "square"),
+    ),
 ]
 
 PATHS = [
@@ -140,6 +222,19 @@ PATHS = [
     Workload("10kb", "steady, with 10 KB records", Stream(120_000, 20_000, 1000, 0.01, record_bytes=10_000)),
     Workload("500kb", "steady, with 500 KB records", Stream(2400, 400, 100, 0.01, record_bytes=500_000)),
     Workload("200-fields", "steady, with 200 more fields", Stream(400_000, 80_000, change=0.01, extra_fields=200)),
+    Workload(
+        "large-replies",
+        "1,000 keys whose replies of 1 MB are kept whole, at a cold start and after a restart",
+        Stream(records=1000, warm_up=0, keys=1000, values=range(5, 1000)),
+        kind="large-states",
+        job=jobs.LARGE_REPLIES,
+    ),
+    Workload(
+        "embeddings",
+        "churn, with one call whose 1,536 numbers are written as a vector",
+        Stream(records=20_000, warm_up=5000, keys=2000),
+        job=jobs.EMBEDDINGS,
+    ),
     Workload(
         "previous",
         "steady, with a filter that reads `previous`",
@@ -237,6 +332,14 @@ FORMATS = [
     }.items()
 ]
 
-GROUPS = {"main": MAIN, "wide": WIDE, "paths": PATHS, "calls": CALLS, "live": LIVE, "formats": FORMATS}
+GROUPS = {
+    "main": MAIN,
+    "wide": WIDE,
+    "waiting": WAITING,
+    "paths": PATHS,
+    "calls": CALLS,
+    "live": LIVE,
+    "formats": FORMATS,
+}
 GROUPS["all"] = [workload for group in GROUPS.values() for workload in group]
 WORKLOADS = {workload.name: workload for workload in GROUPS["all"]}

@@ -4,11 +4,27 @@
 //! |---|---|---|
 //! | `/square`, `/is_prime` | `{"value": 3}` | `9`, `True` |
 //! | `/batch/square`, `/batch/is_prime` | `{"input": [{"value": 3}]}` | `{"data": ["9"]}`, `{"data": ["True"]}` |
+//! | `/large/square` | `{"value": 3}` | `{"answer": "9", "data": "xxx..."}`, of 1 MB |
+//! | `/embedding/square` | `{"value": 3}` | `{"answer": "9", "data": [0.0123, ...]}`, with 1,536 numbers |
+
+use std::sync::LazyLock;
 
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 
 use crate::{JSON, TEXT};
+
+/// A question about this value is answered 500.
+const FAILING_VALUE: u32 = 60_000;
+/// A question about this value is never answered.
+const HANGING_BODY: &[u8] = br#"{"value":60001}"#;
+
+static LARGE: LazyLock<String> = LazyLock::new(|| format!("\"{}\"", "x".repeat(1_000_000)));
+static EMBEDDING: LazyLock<String> = LazyLock::new(|| {
+    let mut random = fastrand::Rng::with_seed(1);
+    let numbers: Vec<String> = (0..1536).map(|_| format!("{:.9}", random.f64() / 10.0 - 0.05)).collect();
+    format!("[{}]", numbers.join(","))
+});
 
 #[derive(Deserialize)]
 struct Question {
@@ -25,23 +41,34 @@ struct Answers {
     data: Vec<String>,
 }
 
+pub fn hangs(body: &[u8]) -> bool {
+    body == HANGING_BODY
+}
+
 /// Returns the content type and the body.
 pub fn answer(path: &str, body: &[u8]) -> Result<(&'static str, String), StatusCode> {
-    let batch_route = path.strip_prefix("/batch");
-    let solve = match batch_route.unwrap_or(path) {
-        "/square" => square,
-        "/is_prime" => is_prime,
+    let (form, route) = path.rsplit_once('/').ok_or(StatusCode::NOT_FOUND)?;
+    let solve = match route {
+        "square" => square,
+        "is_prime" => is_prime,
         _ => return Err(StatusCode::NOT_FOUND),
     };
-    let solved = if batch_route.is_some() {
-        serde_json::from_slice(body).and_then(|Questions { input }| {
-            let data = input.into_iter().map(solve).collect();
-            Ok((JSON, serde_json::to_string(&Answers { data })?))
-        })
-    } else {
-        serde_json::from_slice(body).map(|question| (TEXT, solve(question)))
+    if form == "/batch" {
+        let Questions { input } = serde_json::from_slice(body).map_err(|_| StatusCode::BAD_REQUEST)?;
+        let answers = Answers { data: input.into_iter().map(solve).collect() };
+        return Ok((JSON, serde_json::to_string(&answers).expect("strings are valid JSON")));
+    }
+    let question: Question = serde_json::from_slice(body).map_err(|_| StatusCode::BAD_REQUEST)?;
+    if question.value == FAILING_VALUE {
+        return Err(StatusCode::INTERNAL_SERVER_ERROR);
+    }
+    let data = match form {
+        "" => return Ok((TEXT, solve(question))),
+        "/large" => &LARGE,
+        "/embedding" => &EMBEDDING,
+        _ => return Err(StatusCode::NOT_FOUND),
     };
-    solved.map_err(|_| StatusCode::BAD_REQUEST)
+    Ok((JSON, format!(r#"{{"answer":"{}","data":{}}}"#, solve(question), data.as_str())))
 }
 
 fn square(Question { value }: Question) -> String {

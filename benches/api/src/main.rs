@@ -88,6 +88,9 @@ impl Api {
         let Some(_call) = InFlight::admit(&self.stats, self.settings.capacity) else {
             return Ok(reply(StatusCode::TOO_MANY_REQUESTS, TEXT, String::new()));
         };
+        if answers::hangs(&body) {
+            std::future::pending::<()>().await;
+        }
         let delay_ms = self.settings.delay_ms + fastrand::u64(..=self.settings.jitter_ms);
         if delay_ms > 0 {
             // The timer rounds up to a whole millisecond; this centres its error on the delay asked for.

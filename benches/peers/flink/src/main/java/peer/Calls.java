@@ -22,14 +22,14 @@ import peer.ColorsJob.Answers;
 import peer.ColorsJob.Color;
 
 /** Makes a record's two calls at once, on a pool of keep-alive connections that only the Netty thread touches. */
-final class Calls extends RichAsyncFunction<Color, Answers> {
+class Calls extends RichAsyncFunction<Color, Answers> {
     private static final long CLEARING_VALUE = 4;
 
-    private record Call(boolean square, long value, Answers answers, ResultFuture<Answers> result) {}
+    private record Call(boolean square, long value, Answers answers, ResultFuture<Answers> result, Runnable then) {}
 
     private final int port;
-    private final int connections;
-    private transient EventLoop loop;
+    final int connections;
+    transient EventLoop loop;
     private transient ArrayDeque<Connection> idle;
     private transient ArrayDeque<Call> waiting;
 
@@ -39,7 +39,7 @@ final class Calls extends RichAsyncFunction<Color, Answers> {
     }
 
     @Override
-    public void open(OpenContext context) {
+    public void open(OpenContext context) throws IOException {
         loop = Network.loop();
         idle = new ArrayDeque<>();
         waiting = new ArrayDeque<>();
@@ -53,17 +53,22 @@ final class Calls extends RichAsyncFunction<Color, Answers> {
 
     @Override
     public void asyncInvoke(Color color, ResultFuture<Answers> result) {
-        Answers answers = new Answers();
-        answers.name = color.name;
+        String name = color.name;
         long value = color.value;
+        loop.execute(() -> ask(name, value, result, () -> {}));
+    }
+
+    /** Completes a record, and then runs `then`. Only for the Netty thread. */
+    void ask(String name, long value, ResultFuture<Answers> result, Runnable then) {
+        Answers answers = new Answers();
+        answers.name = name;
         if (value == CLEARING_VALUE) {
             result.complete(List.of(answers));
+            loop.execute(then);
             return;
         }
-        loop.execute(() -> {
-            start(new Call(true, value, answers, result));
-            start(new Call(false, value, answers, result));
-        });
+        start(new Call(true, value, answers, result, then));
+        start(new Call(false, value, answers, result, then));
     }
 
     private void start(Call call) {
@@ -111,6 +116,7 @@ final class Calls extends RichAsyncFunction<Color, Answers> {
             }
             if (answers.square != null && answers.isPrime != null) {
                 call.result.complete(List.of(answers));
+                call.then.run();
             }
             if (waiting.isEmpty()) {
                 call = null;

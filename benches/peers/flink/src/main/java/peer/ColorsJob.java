@@ -13,6 +13,9 @@ import org.apache.flink.util.ParameterTool;
 
 /** The colors job on Flink, in one JVM: Kafka, keyed change detection, two calls at once, Redis. */
 public final class ColorsJob {
+    /** Room for two records of every key, so that the coalescing job never stops reading. */
+    private static final int WAITING_RECORDS = 100_000;
+
     /** The fields of a record that the job reads. */
     public static final class Color {
         public String name;
@@ -56,10 +59,16 @@ public final class ColorsJob {
 
         // The pool bounds the calls. The operator holds twice the records that fill it, so that it never runs dry.
         // A timeout of 0 spares Flink a timer for each record.
-        var calls = new Calls(options.getInt("api-port"), connections);
-        var answers = options.getBoolean("ordered")
-                ? AsyncDataStream.orderedWait(changes, calls, 0, TimeUnit.SECONDS, connections)
-                : AsyncDataStream.unorderedWait(changes, calls, 0, TimeUnit.SECONDS, connections);
+        int port = options.getInt("api-port");
+        var answers = switch (options.getRequired("mode")) {
+            case "ordered" -> AsyncDataStream.orderedWait(
+                    changes, new Calls(port, connections), 0, TimeUnit.SECONDS, connections);
+            case "unordered" -> AsyncDataStream.unorderedWait(
+                    changes, new Calls(port, connections), 0, TimeUnit.SECONDS, connections);
+            case "coalescing" -> AsyncDataStream.unorderedWait(
+                    changes, new CoalescingCalls(port, connections, progress), 0, TimeUnit.SECONDS, WAITING_RECORDS);
+            default -> throw new IllegalArgumentException("no such mode");
+        };
         answers.sinkTo(new RedisSink(options.getInt("redis-port"), progress));
 
         environment.execute("colors");

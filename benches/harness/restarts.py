@@ -1,0 +1,103 @@
+"""The workloads in which sluicebox is stopped and started again: large states, pending keys and a backfill."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import sluicebox
+from harness.contender import Stage
+from harness.jobs import colors
+from harness.measure import STALL_SECONDS, follow
+from harness.processes import RunFailed
+from harness.results import Figures, percentile
+from harness.streams import Generator, color
+
+
+def large_states(stage: Stage, binary: Path | None, generator: Generator) -> Figures:
+    """A cold start, then a restart after which every key has an unchanged record, and so is loaded."""
+    stream = stage.workload.stream
+    with sluicebox.start(stage, binary) as running:
+        follow(stage, running, stream.records)
+        running.stop()
+        cold_mib = running.peak_mib()
+    producer = stage.kafka.producer(linger_ms=100)
+    for key in range(stream.keys):
+        producer.produce(stage.topic, generator.record(key, key, change=False), color(key), key % stream.partitions)
+    producer.flush()
+    with sluicebox.start(stage, binary) as running:
+        follow(stage, running, stream.keys)
+        return {"peak_mib": cold_mib, "restart_peak_mib": running.peak_mib()}
+
+
+def pending(stage: Stage, binary: Path | None) -> Figures:
+    """Every call fails, so every key becomes pending."""
+    stream = stage.workload.stream
+    admin_ms: list[float] = []
+    with sluicebox.start(stage, binary) as running:
+        running.processes[0].wait_until("ready", running.is_ready)
+
+        def pending_keys() -> int:
+            asked = time.monotonic()
+            keys = int(running.status(0)["pending"]["keys"])
+            admin_ms.append((time.monotonic() - asked) * 1000)
+            return keys
+
+        seconds = _count_up(pending_keys, stream.keys)
+        pending_mib = running.status(0)["pending"]["bytes"] / 2**20
+        running.stop()
+        peak_mib = running.peak_mib()
+    with sluicebox.start(stage, binary) as running:
+        running.processes[0].wait_until("ready", running.is_ready)
+        ready_seconds = time.monotonic() - running.processes[0].started
+        _count_up(pending_keys, stream.keys)
+        running.stop()
+    return {
+        "records_per_second": stream.records / seconds,
+        "pending_mib": pending_mib,
+        "admin_p99_ms": percentile(admin_ms, 99),
+        "ready_seconds": ready_seconds,
+        "peak_mib": peak_mib,
+        "restart_peak_mib": running.peak_mib(),
+    }
+
+
+def backfill(stage: Stage, binary: Path | None) -> Figures:
+    """The rules gain a call, which a backfill makes for every key. The process is killed when half are done."""
+    stream = stage.workload.stream
+
+    def calls() -> int:
+        return int(stage.api.stats()["calls"])
+
+    with sluicebox.start(stage, binary) as running:
+        follow(stage, running, stream.records)
+        rules, added, before = stage.workload.job.rules, colors("is_prime").rules, calls()
+        running.set_rules(
+            0, rules | {"calls": rules["calls"] | added["calls"], "writes": rules["writes"] + added["writes"]}
+        )
+        running.backfill("POST")
+        seconds = _count_up(lambda: calls() - before, stream.keys // 2)
+        running.cpu_seconds()
+        peak_mib = running.peak_mib()
+    with sluicebox.start(stage, binary) as running:
+        _count_up(lambda: calls() - before, stream.keys)
+        running.processes[0].wait_until("done", lambda: running.backfill("GET")["state"] == "done", every=0.2)
+        running.stop()
+    return {
+        "records_per_second": stream.keys // 2 / seconds,
+        "repeated_calls": calls() - before - stream.keys,
+        "peak_mib": peak_mib,
+        "restart_peak_mib": running.peak_mib(),
+    }
+
+
+def _count_up(count: Callable[[], int], goal: int) -> float:
+    """Waits for a count to reach its goal, and returns the seconds that this took."""
+    began = moved = time.monotonic()
+    reached = 0
+    while reached < goal:
+        time.sleep(0.05)
+        if (now := count()) > reached:
+            reached, moved = now, time.monotonic()
+        elif time.monotonic() - moved > STALL_SECONDS:
+            raise RunFailed(f"stopped at {reached:,} of {goal:,}")
+    return time.monotonic() - began
