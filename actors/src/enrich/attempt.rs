@@ -182,6 +182,7 @@ impl Client {
                 TransportError::Closed | TransportError::Broken(_) => Failure::new(Fault::Transient, cause),
             });
         };
+        live.note_wire_bytes(response.body.len());
         if !(200..300).contains(&response.status) && !live.call.accept.contains(&response.status) {
             rate.settle(outgoing.charged, outgoing.bytes, None);
             return Err(self.refusal(live, response));

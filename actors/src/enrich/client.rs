@@ -15,6 +15,7 @@ use super::limiter::Permit;
 use super::queue::{Items, RequestQueue};
 use super::{OnTheWire, ReplyCallback, ReplyTo, Session, SharedEndpoint, StartCall};
 use crate::flow::health::Condition;
+use crate::live::gauges::ExpectedReply;
 use crate::port::Api;
 use crate::state::effects::{CallResult, Reply};
 
@@ -97,7 +98,14 @@ impl Client {
             None
         })?;
         let bytes = items.iter().map(|item| item.body_bytes() + item.request.request.target.len()).sum();
-        Some(Outgoing { charged: self.endpoint.rate.charge(bytes), items, bytes, _on_the_wire: on_the_wire })
+        let reply = self.session.memory.expect_reply(items[0].live.wire_bytes());
+        Some(Outgoing {
+            charged: self.endpoint.rate.charge(bytes),
+            items,
+            bytes,
+            _on_the_wire: on_the_wire,
+            _reply: reply,
+        })
     }
 
     async fn work(self: Rc<Self>, mut request: Outgoing, mut permit: Permit) {
@@ -133,4 +141,5 @@ pub(super) struct Outgoing {
     /// The cost that the rate limiter has assumed.
     pub charged: f64,
     _on_the_wire: OnTheWire,
+    _reply: Option<ExpectedReply>,
 }

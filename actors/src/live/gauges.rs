@@ -1,5 +1,6 @@
 //! Bytes that many threads add to, and the limits that they are held against.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -39,19 +40,38 @@ pub struct Memory {
     pub keys: Gauge,
     /// What waits for the Writer.
     pub commits: Gauge,
+    /// What the replies to the requests on the wire are expected to take.
+    pub replies: Gauge,
     /// `limits.max_buffer`. Past it, keys are evicted.
     pub limit: usize,
 }
 
+/// Counts in [`Memory::replies`] until it is dropped.
+pub struct ExpectedReply(Arc<Memory>, usize);
+
+impl Drop for ExpectedReply {
+    fn drop(&mut self) {
+        self.0.replies.subtract(self.1);
+    }
+}
+
 impl Memory {
+    #[inline]
+    pub fn expect_reply(self: &Arc<Self>, bytes: usize) -> Option<ExpectedReply> {
+        (bytes > 0).then(|| {
+            self.replies.add(bytes);
+            ExpectedReply(self.clone(), bytes)
+        })
+    }
+
     pub fn wants_eviction(&self) -> bool {
         self.keys.get() > self.limit
     }
 
-    /// Whether loads and requests should wait, since nobody knows how large their replies will be.
+    /// Whether loads and requests should wait for memory.
     #[inline]
     pub fn is_full(&self) -> bool {
-        self.keys.get() + self.commits.get() > self.limit.saturating_add(self.limit / 2)
+        self.keys.get() + self.commits.get() + self.replies.get() > self.limit.saturating_add(self.limit / 2)
     }
 
     /// Tells whether there is room, or else the longest wait has passed.

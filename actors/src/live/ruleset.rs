@@ -9,6 +9,8 @@ use crate::rules::call::Call;
 use crate::state::effects::Circuit;
 use crate::status::metrics::{CallMetrics, Metrics};
 
+const SMALL_REPLY_BYTES: usize = 1024;
+
 pub struct Ruleset {
     pub rules: Rules,
     /// In the order of `rules.calls`.
@@ -29,14 +31,30 @@ pub struct LiveCall {
     pub too_large_bytes: AtomicUsize,
     /// Follows the size of what is kept of its replies, slowly, so that one large reply does not close the budget.
     reply_bytes: AtomicUsize,
+    /// Follows the size of its whole replies, and rises fast: it holds further requests back. 0 while they are small.
+    wire_bytes: AtomicUsize,
 }
 
 impl LiveCall {
     #[inline]
+    pub fn wire_bytes(&self) -> usize {
+        self.wire_bytes.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn note_wire_bytes(&self, bytes: usize) {
+        let (typical, bytes) = (self.wire_bytes(), if bytes < SMALL_REPLY_BYTES { 0 } else { bytes });
+        if bytes != typical {
+            let next = if bytes > typical { typical.midpoint(bytes) } else { typical - (typical - bytes).div_ceil(16) };
+            self.wire_bytes.store(next, Ordering::Relaxed);
+        }
+    }
+
+    #[inline]
     pub fn note_reply(&self, bytes: usize) {
         // Small replies, and steady ones, leave a line that all threads share unwritten.
         let typical = self.reply_bytes.load(Ordering::Relaxed);
-        if bytes.abs_diff(typical) >= 1024 {
+        if bytes.abs_diff(typical) >= SMALL_REPLY_BYTES {
             self.reply_bytes.store(typical - typical / 32 + bytes / 32, Ordering::Relaxed);
         }
     }
@@ -55,6 +73,7 @@ impl Ruleset {
                 metrics: metrics.of_call(&call.name),
                 too_large_bytes: usize::MAX.into(),
                 reply_bytes: kept.map_or(0, |kept| kept.reply_bytes.load(Ordering::Relaxed)).into(),
+                wire_bytes: kept.map_or(0, |kept| kept.wire_bytes()).into(),
             })
         };
         let calls = rules.calls.iter().map(live).collect();
