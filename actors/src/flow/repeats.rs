@@ -57,27 +57,32 @@ impl<R> Repeats<R> {
         }
     }
 
-    /// Keeps the record that `take` gives with its size, if it repeats the one that its key has settled on.
+    /// Brings these keys' entries into the processor's cache.
     #[inline]
-    pub fn keep(&mut self, signature: Signature, take: impl FnOnce() -> (usize, R)) -> bool {
-        let Some(entry) = self.settled.get_mut(&signature.key) else { return false };
+    pub fn warm(&self, keys: impl Iterator<Item = u64>) {
+        std::hint::black_box(keys.filter_map(|key| self.settled.get(&key)).fold(0, |sum, entry| sum ^ entry.kept));
+    }
+
+    /// If a record of this size repeats the one that its key has settled on: the place to keep it in, which may hold the
+    /// key's repeat before it.
+    #[inline]
+    pub fn keep(&mut self, signature: Signature, bytes: usize) -> Option<&mut R>
+    where
+        R: Default,
+    {
+        let entry = self.settled.get_mut(&signature.key)?;
         if !signature.repeats(&Signature { fingerprint: entry.fingerprint, offset: entry.offset, ..signature }) {
-            return false;
+            return None;
         }
-        let (bytes, record) = take();
         entry.offset = signature.offset;
-        self.kept_bytes += bytes + size_of::<R>();
-        match self.kept.get_mut(entry.kept as usize) {
-            Some(Some(older)) if older.0 == signature.key => {
-                self.kept_bytes -= older.1 + size_of::<R>();
-                *older = (signature.key, bytes, record);
-            }
-            _ => {
-                entry.kept = self.kept.len() as u32;
-                self.kept.push(Some((signature.key, bytes, record)));
-            }
+        if !matches!(self.kept.get(entry.kept as usize), Some(Some(older)) if older.0 == signature.key) {
+            entry.kept = self.kept.len() as u32;
+            self.kept.push(Some((signature.key, 0, R::default())));
+            self.kept_bytes += size_of::<R>();
         }
-        true
+        let (_, kept_bytes, record) = self.kept[entry.kept as usize].as_mut()?;
+        self.kept_bytes = self.kept_bytes + bytes - std::mem::replace(kept_bytes, bytes);
+        Some(record)
     }
 
     pub fn newest(&self, key: u64) -> Option<&R> {
@@ -125,26 +130,30 @@ mod tests {
         Signature { key, fingerprint, offset }
     }
 
+    fn keep<R: Default>(repeats: &mut Repeats<R>, signature: Signature, bytes: usize, record: R) -> bool {
+        repeats.keep(signature, bytes).map(|kept| *kept = record).is_some()
+    }
+
     #[test]
     fn only_a_later_record_with_the_settled_fingerprint_is_kept() {
         let mut repeats = Repeats::new(1 << 20);
         repeats.settle(at(1, 7, 10), true);
         let offered = [at(2, 7, 11), at(1, 8, 11), at(1, 7, 10), at(1, 7, 11), at(1, 7, 13), at(1, 7, 12)];
-        let kept = offered.map(|signature| repeats.keep(signature, || (100, signature.offset)));
+        let kept = offered.map(|signature| keep(&mut repeats, signature, 100, signature.offset));
         assert_eq!(kept, [false, false, false, true, true, false]);
         assert_eq!((repeats.kept_bytes(), repeats.unsettle(1), repeats.kept_bytes()), (108, Some(13), 0));
-        assert!(!repeats.keep(at(1, 7, 14), || (100, 14)));
+        assert!(!keep(&mut repeats, at(1, 7, 14), 100, 14));
     }
 
     #[test]
     fn a_key_never_takes_the_place_of_another_after_a_checkpoint() {
         let mut repeats = Repeats::new(1 << 20);
         (1..=2).for_each(|key| repeats.settle(at(key, 7, 0), true));
-        repeats.keep(at(1, 7, 1), || (0, "first of 1"));
+        keep(&mut repeats, at(1, 7, 1), 0, "first of 1");
         assert_eq!(repeats.take_all().count(), 1);
-        repeats.keep(at(2, 7, 2), || (0, "first of 2"));
+        keep(&mut repeats, at(2, 7, 2), 0, "first of 2");
         assert_eq!(repeats.newest(1), None);
-        repeats.keep(at(1, 7, 3), || (0, "second of 1"));
+        keep(&mut repeats, at(1, 7, 3), 0, "second of 1");
         assert_eq!(repeats.take_all().collect::<Vec<_>>(), ["first of 2", "second of 1"]);
     }
 

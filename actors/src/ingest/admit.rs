@@ -2,39 +2,16 @@
 
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
-
-use super::session::{OpenBatch, Session, Work};
+use super::open_batch::OpenBatch;
+use super::session::{Session, Work};
+use super::skim;
 use crate::flow::in_flight::RecordId;
 use crate::flow::repeats::Signature;
 use crate::key::KeyCommand;
 use crate::port::{KeyName, Message, Origin, Partition};
 use crate::rules::input::{Delivery, Input, Kind};
-use crate::rules::record::Record;
 use crate::state::Wait;
 use crate::state::effects::{Admission, Arrival, Event, Outcome, Receipt, Settled};
-
-/// Messages whose payloads are read ahead together.
-const WARMED: usize = 32;
-
-/// Reads the start of the next payloads, which another services has written. These reads wait for memory together, where
-/// the scans would wait for each in turn.
-fn warm(messages: &[Message]) {
-    let payloads = messages.iter().take(WARMED).flat_map(|message| &message.payload);
-    std::hint::black_box(
-        payloads.flat_map(|payload| payload.iter().step_by(64).take(4)).fold(0, |sum, byte| sum ^ byte),
-    );
-}
-
-#[inline]
-pub(super) fn hash(key: &KeyName) -> u64 {
-    xxh3_64(key.as_str().as_bytes())
-}
-
-/// What brings a key the newest of the records that Ingest has counted as unchanged.
-pub(super) fn repeat(record: Record) -> Event {
-    Event::Record(Input { record, kind: Kind::Record, delivery: Delivery::Stream }.into(), Admission::of_repeat())
-}
 
 impl Session {
     /// A record's results count from its admission, since nothing can hold them back later.
@@ -62,12 +39,26 @@ impl Session {
             self.route(key, input);
         }
         let was_stalled = self.stalled.is_some();
-        while self.stalled.is_none() && self.has_budget() {
-            if batch.messages.len() % WARMED == 0 {
-                warm(batch.messages.as_slice());
+        let (can_skim, mut skimmed) = (ruleset.rules.can_skim(), Vec::new());
+        // A repeat takes nothing of the budget, so that need not be looked at again after one.
+        let mut may_go_on = self.stalled.is_none() && self.has_budget();
+        while may_go_on {
+            if can_skim && skimmed.is_empty() {
+                self.skim(&batch, &mut skimmed);
             }
-            let Some(mut message) = batch.messages.next() else { break };
+            let Some((mut message, packed)) = batch.pop() else { break };
+            let skimmed = skimmed.pop().flatten();
             let Some(delivery) = self.receive(&mut message) else { continue };
+            let (place, size_bytes) = ((message.partition, message.offset), packed.map_or(0, <[u8]>::len));
+            if let Some((key, signature)) = skimmed.filter(|_| delivery == Delivery::Stream) {
+                self.note_message_key(&key, &message);
+                if let Some(kept) = self.keep(&key, signature, size_bytes + message.size_bytes()) {
+                    skim::overwrite(kept, message, packed);
+                    self.in_flight.pass(Some(place));
+                    continue;
+                }
+            }
+            message.payload = packed.map(<[u8]>::to_vec).or(message.payload);
             match ruleset.rules.admit(message, delivery) {
                 (key, input) if input.kind == Kind::Tombstone && ruleset.rules.looks_up(&input.record.message) => {
                     self.route_tombstone(key, input);
@@ -76,6 +67,7 @@ impl Session {
                     self.route(key.unwrap_or_else(|| KeyName::keyless(&input.record.message.origin)), input)
                 }
             }
+            may_go_on = self.stalled.is_none() && self.has_budget();
         }
         // Only a checkpoint makes room, and a new key should not wait for the next heartbeat.
         self.has_news |= !was_stalled && self.stalled.is_some();
@@ -134,36 +126,27 @@ impl Session {
         }
     }
 
-    /// `None` unless the record could be taken for a repeat without its key's state.
+    /// Lets a tombstone find `key` through this message, which is the next to be admitted.
     #[inline]
-    fn signature(&self, key: &KeyName, input: &Input) -> Option<Signature> {
-        let Origin { log, partition, offset, .. } = input.record.message.origin;
-        if log == Origin::UNORDERED || key.is_keyless() {
-            return None;
+    fn note_message_key(&mut self, key: &KeyName, message: &Message) {
+        if let Some(message_key) = self.ruleset.rules.indexed_message_key(key, message).filter(|_| !key.is_keyless()) {
+            self.tombstones.note(message_key, key, message.partition, self.in_flight.next_sequence());
         }
-        let rules = &self.ruleset.rules;
-        let is_indexed = rules.indexed_message_key(key, &input.record.message).is_some();
-        let place = [log, partition as u64, input.record.message.partition as u64, is_indexed.into()];
-        let seed =
-            place.into_iter().fold(rules.repeat_fingerprint(key, input)?, |sum, part| sum.rotate_left(17) ^ part);
-        Some(Signature { key: hash(key), fingerprint: xxh3_64_with_seed(key.as_str().as_bytes(), seed), offset })
     }
 
     /// Ingest drops a record that cannot change anything, without waking its key's actor.
     #[inline]
-    fn route(&mut self, key: KeyName, mut input: Input) {
-        let (message, sequence) = (&input.record.message, self.in_flight.next_sequence());
+    fn route(&mut self, key: KeyName, input: Input) {
+        let (message, size_bytes) = (&input.record.message, input.record.size_bytes());
         let place = (message.partition, message.offset);
-        if let Some(message_key) = self.ruleset.rules.indexed_message_key(&key, message).filter(|_| !key.is_keyless()) {
-            self.tombstones.note(message_key, &key, message.partition, sequence);
-        }
-        let signature = self.signature(&key, &input);
-        let take = || (input.record.size_bytes(), (key.clone(), std::mem::take(&mut input.record)));
-        if signature.is_some_and(|signature| self.repeats.keep(signature, take)) {
+        self.note_message_key(&key, message);
+        let fingerprint = self.ruleset.rules.repeat_fingerprint(&key, &input);
+        let signature = fingerprint.and_then(|fingerprint| self.signature(&key, message, fingerprint));
+        if let Some(kept) = signature.and_then(|signature| self.keep(&key, signature, size_bytes)) {
+            *kept = input.record.into_message();
             self.in_flight.pass(Some(place));
-            self.uncounted += 1;
         } else if self.has_room_for(&key) {
-            let id = self.in_flight.admit(Some(place), input.record.size_bytes());
+            let id = self.in_flight.admit(Some(place), size_bytes);
             self.deliver(
                 key,
                 id,
@@ -242,8 +225,8 @@ impl Session {
             // With no call to wait for, one shard keeps keyless records in their order.
             self.routes.start(&key, !key.is_keyless() || !self.ruleset.calls.is_empty());
         }
-        if let Some((_, record)) = self.repeats.unsettle(hash(&key)).filter(|(kept, _)| *kept == key) {
-            self.routes.tell(&key, None, KeyCommand::Event(repeat(record), None));
+        if let Some((_, message)) = self.repeats.unsettle(skim::hash(&key)).filter(|(kept, _)| *kept == key) {
+            self.routes.tell(&key, None, KeyCommand::Event(skim::repeat(&self.ruleset.rules, message), None));
         }
         self.routes.deliver(&key, self.in_flight.next_sequence() - 1, signature, command);
         if self.holders.len() <= id.0 {

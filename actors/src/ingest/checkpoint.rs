@@ -6,14 +6,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::admit::{hash, repeat};
 use super::session::Session;
+use super::skim::{hash, repeat};
 use crate::flow::position::Position;
 use crate::key::KeyCommand;
 use crate::key::shard::ShardCommand;
 use crate::live::ruleset::Ruleset;
-use crate::port::{Expected, KeyCommit, KeyName, Partition, StateSwap};
-use crate::rules::record::Record;
+use crate::port::{Expected, KeyCommit, KeyName, Message, Partition, StateSwap};
 use crate::state::save::save_repeat;
 use crate::writer::{self, Commit, Entry, Report};
 
@@ -34,11 +33,12 @@ impl Session {
     pub fn save_repeats(&mut self) {
         let (kept, mut entries): (Vec<_>, _) = (self.repeats.take_all().collect(), Vec::new());
         let now_ms = self.services.clock.now_ms();
-        for (key, record) in kept {
+        for (key, message) in kept {
             if self.routes.is_live(&key) {
-                self.routes.tell(&key, Some(self.in_flight.pass(None)), KeyCommand::Event(repeat(record), None));
+                let event = repeat(&self.ruleset.rules, message);
+                self.routes.tell(&key, Some(self.in_flight.pass(None)), KeyCommand::Event(event, None));
             } else {
-                entries.push(Entry::commit(self.commit_of_repeat(key, &record, now_ms), &self.shared.memory));
+                entries.push(Entry::commit(self.commit_of_repeat(key, message, now_ms), &self.shared.memory));
             }
         }
         if !entries.is_empty() {
@@ -47,9 +47,9 @@ impl Session {
     }
 
     /// The key settled in this session, so whichever of this session's versions it holds, only its record is old.
-    fn commit_of_repeat(&self, key: KeyName, record: &Record, now_ms: i64) -> Commit {
+    fn commit_of_repeat(&self, key: KeyName, message: Message, now_ms: i64) -> Commit {
         let (rules, versions) = (&self.ruleset.rules, &self.shared.versions);
-        let (head, entry) = save_repeat(rules, &key, record.to_message(), now_ms);
+        let (head, entry) = save_repeat(rules, &key, message, now_ms);
         let state = StateSwap {
             key: key.clone(),
             expected: Expected::Since(versions.first),

@@ -3,7 +3,8 @@
 use actix::prelude::*;
 
 use super::drain::DRAIN_REBALANCE;
-use super::session::{OpenBatch, Reading};
+use super::open_batch::OpenBatch;
+use super::session::Reading;
 use super::tombstones;
 use super::{Ingest, TICK};
 use crate::control::CatchUp;
@@ -45,7 +46,7 @@ impl Ingest {
             Reading::Ready(batches) => batches,
             Reading::NotYet => {
                 let starts = session.positions.iter().map(|(&partition, position)| (partition, position.offset()));
-                self.services.source.read(starts.collect())
+                self.services.source.read_packed(starts.collect())
             }
             busy => {
                 session.reading = busy;
@@ -57,7 +58,7 @@ impl Ingest {
         session.reading =
             Reading::Receiving(ctx.spawn(receive.map(move |(batch, batches), ingest: &mut Self, ctx| {
                 let Some(session) = ingest.session.as_mut().filter(|session| session.id == id) else { return };
-                let Some(Batch { messages, reached, filtered, end }) = batch else {
+                let Some(Batch { messages, payloads, reached, filtered, end }) = batch else {
                     // Its position is no longer in the log, or the stream broke. What is finished need not be repeated.
                     session.reading = Reading::Interrupted;
                     session.tasks.push(ctx.run_later(TICK / 4, |ingest, ctx| ingest.begin_drain(DRAIN_REBALANCE, ctx)));
@@ -65,8 +66,7 @@ impl Ingest {
                 };
                 ingest.services.metrics.records[Outcome::Filtered as usize].inc_by(filtered);
                 session.reading = end.map_or(Reading::Ready(batches), Reading::Ended);
-                session.batch =
-                    Some(OpenBatch { messages: messages.into_iter(), reached, may_skip: false, is_looking_up: false });
+                session.batch = Some(OpenBatch::new(messages, payloads, reached));
                 ingest.look_up_tombstones(ctx);
                 ingest.pump(ctx);
             })));

@@ -8,11 +8,13 @@ mod admit;
 mod checkpoint;
 mod drain;
 mod intake;
+mod open_batch;
 pub mod ownership;
 pub mod repair;
 mod report;
 mod routes;
 mod session;
+mod skim;
 mod tombstones;
 
 use std::rc::Rc;
@@ -344,13 +346,13 @@ impl Handler<InspectKey> for Ingest {
 
     fn handle(&mut self, InspectKey(key): InspectKey, _: &mut Context<Self>) -> LiveKey {
         let Some(session) = &mut self.session else { return LiveKey::Unknown };
-        let kept = session.repeats.newest(admit::hash(&key)).filter(|(kept, _)| *kept == key);
-        let repeat = kept.map(|(_, record)| admit::repeat(record.clone()));
+        let kept = session.repeats.newest(skim::hash(&key)).filter(|(kept, _)| *kept == key);
+        let repeat = kept.map(|(_, message)| skim::repeat(&session.ruleset.rules, message.clone()));
         if !session.routes.is_live(&key) {
             return repeat.map_or(LiveKey::Unknown, |repeat| LiveKey::Repeat(Box::new(repeat)));
         }
         if let Some(repeat) = repeat {
-            session.repeats.take(admit::hash(&key));
+            session.repeats.take(skim::hash(&key));
             session.routes.tell(&key, Some(session.in_flight.pass(None)), KeyCommand::Event(repeat, None));
         }
         let (reply, explanation) = oneshot::channel();

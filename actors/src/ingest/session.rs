@@ -12,6 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 
 use super::Thread;
+use super::open_batch::OpenBatch;
 use super::routes::Routes;
 use super::tombstones::Tombstones;
 use crate::enrich;
@@ -25,7 +26,6 @@ use crate::live::gauges::Memory;
 use crate::live::ruleset::Ruleset;
 use crate::port::{Batch, KeyName, Message, Offset, Partition, PortResult};
 use crate::rules::input::Input;
-use crate::rules::record::Record;
 use crate::services::Services;
 use crate::writer::{self, CommitAck, Committer, Outputs, PartitionOwnership, ReadFence, Writer};
 
@@ -39,7 +39,7 @@ pub(super) struct Session {
     /// Who has each unfinished record, and what it is, by its id.
     pub holders: Vec<(KeyName, Work)>,
     pub routes: Routes,
-    pub repeats: Repeats<(KeyName, Record)>,
+    pub repeats: Repeats<(KeyName, Message)>,
     /// Repeats that the metrics do not count yet.
     pub uncounted: u64,
     pub tombstones: Tombstones,
@@ -87,16 +87,6 @@ pub(super) enum Reading {
     /// The source closed the read, and a new session will follow.
     Interrupted,
     Ended(PortResult<()>),
-}
-
-/// The part of a batch that has not been admitted.
-pub(super) struct OpenBatch {
-    pub messages: std::vec::IntoIter<Message>,
-    pub reached: Vec<(Partition, Offset)>,
-    /// Control has confirmed, since it was read, that the gate is still `DISABLED`.
-    pub may_skip: bool,
-    /// The keys of its tombstones are being looked up.
-    pub is_looking_up: bool,
 }
 
 /// What every session of one Ingest is made from.

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Message, Offset, Partition, PortResult, Position};
+use super::{Message, Offset, Partition, Payloads, PortResult, Position};
 
 pub type Offsets = BTreeMap<Partition, Offset>;
 /// Counts the leaders that a Kafka partition has had. Each message is marked with that of the leader that took it.
@@ -34,6 +34,8 @@ pub struct Assignment {
 #[derive(Debug, Default)]
 pub struct Batch {
     pub messages: Vec<Message>,
+    /// Only from [`Source::read_packed`]: payloads that stand in for the empty ones in `messages`.
+    pub payloads: Payloads,
     /// Partitions that hold no further message below these offsets: how gaps at the end of a log are passed.
     pub reached: Vec<(Partition, Offset)>,
     /// How many messages were left out since they hold no record, such as heartbeats. `reached` covers them.
@@ -84,6 +86,11 @@ pub trait Source: Send + Sync {
     /// Reads from `starts` until the receiver is dropped. The channel is short, and a full one is the only
     /// backpressure: it may stay full for days. If the source closes it, the engine starts again from its position.
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch>;
+
+    /// The same, for a reader that looks at [`Batch::payloads`].
+    fn read_packed(&self, starts: Offsets) -> mpsc::Receiver<Batch> {
+        self.read(starts)
+    }
 
     /// Prepares a dead letter's message for a redrive: what could not be decoded is decoded under the present
     /// settings. Waits for as long as a schema registry that it needs is down. Cancel-safe.

@@ -3,12 +3,14 @@
 use serde_json::Value as Tree;
 
 use super::expr::{Compiler, Root, Scope};
+use super::input::Delivery;
 use super::json::{self, JsonError};
 use super::message::Message;
-use super::record::Record;
+use super::record::{Record, Spans};
 use super::template::Template;
 use super::value::Value;
 use crate::fuzz::{self, NAMES, Rng, meaning, pick};
+use crate::testing::compile_with;
 
 fn tree(json: &str) -> Tree {
     serde_json::from_str(json).unwrap()
@@ -54,6 +56,28 @@ fn the_scanner_agrees_with_serde_json() {
         assert_eq!((tree(&compact), json::digest(&compact)), (expected, json::digest(json)));
         assert!(!compact.contains('\n'));
         assert_eq!(tree(&Value::Text(text.into()).to_json()), **text);
+        true
+    });
+}
+
+#[test]
+fn a_skim_finds_the_key_and_fingerprint_that_admission_does() {
+    let rules = [None, Some("record.a"), Some("record.a.b")].map(|key| {
+        let rules = "watch = ['b']\nwrites = [{ key = 'at:{{key}}', value = 'record.c' }]";
+        compile_with(rules, |settings| settings.key = key.map(Into::into)).unwrap()
+    });
+    let make = |rng: &mut Rng| {
+        let valid = fuzz::object(rng, 2).trim().as_bytes().to_vec();
+        let payload = if rng.u8(..4) == 0 { fuzz::mutate(rng, &valid) } else { valid };
+        let key = pick(rng, &[None, Some(&b"key"[..]), Some(b"\xff"), Some(b"\0keyless:1")]);
+        (rng.usize(..rules.len()), key, payload)
+    };
+    fuzz::run(10_000, make, |(which, key, payload)| {
+        let (rules, message) = (&rules[*which], Message::new(1, 2, 3, *key, Some(payload.clone())));
+        assert!(rules.can_skim());
+        let Some(skimmed) = rules.skim(&message, payload, &mut Spans::default()) else { return false };
+        let (key, input) = rules.admit(message, Delivery::Stream);
+        assert_eq!(key.and_then(|key| Some((key.clone(), rules.repeat_fingerprint(&key, &input)?))), Some(skimmed));
         true
     });
 }

@@ -4,7 +4,7 @@ use super::Rules;
 use super::expr::{EvalError, Scope};
 use super::key::NoKey;
 use super::message::{KeyName, Message, Origin};
-use super::record::Record;
+use super::record::{Record, Spans};
 use super::spec::Emit;
 
 /// Starts the name under which a record without a key is handled, and stored while it is pending.
@@ -154,12 +154,36 @@ impl Rules {
     pub fn repeat_fingerprint(&self, key: &KeyName, input: &Input) -> Option<u64> {
         let is_plain = matches!((&input.kind, input.delivery), (Kind::Record, Delivery::Stream))
             && !input.record.has_unavailable_fields()
-            && !self.reads_previous
-            && self.version.is_none()
-            && !(self.context.has_sinks && self.emit == Emit::All);
+            && self.may_repeat();
         let scope = || Scope { record: Some(&input.record), key: Some(key.as_str()), ..Scope::default() };
         let passes = || self.is_screened_by_fingerprint || self.screen(&scope()) == Screening::Passed;
-        if is_plain && self.is_fingerprinted && passes() { self.fingerprint(&input.record) } else { None }
+        if is_plain && passes() { self.fingerprint(&input.record) } else { None }
+    }
+
+    #[inline]
+    fn may_repeat(&self) -> bool {
+        self.is_fingerprinted
+            && !self.reads_previous
+            && self.version.is_none()
+            && !(self.context.has_sinks && self.emit == Emit::All)
+    }
+
+    /// Whether [`Rules::skim`] is of any use under these rules.
+    pub fn can_skim(&self) -> bool {
+        self.may_repeat() && self.is_screened_by_fingerprint && self.context.key.is_plain()
+    }
+
+    /// The key and the [`Rules::repeat_fingerprint`] of a message from the stream, in one scan of borrowed bytes. `None`
+    /// for whatever is unusual, which is left to [`Rules::admit`]. `spans` is only room to work in.
+    #[inline]
+    pub fn skim(&self, message: &Message, payload: &[u8], spans: &mut Spans) -> Option<(KeyName, u64)> {
+        let is_usual = message.extra.as_ref().is_none_or(|extra| extra.fault.is_none() && extra.unavailable.is_empty())
+            && payload.starts_with(b"{")
+            && message.size_bytes() + payload.len() <= self.context.max_record_bytes;
+        let text = str::from_utf8(payload).ok().filter(|_| is_usual)?;
+        self.fields.scan(text, spans).ok()?;
+        let key = self.context.key.key_among(message, |slot| spans.field(text, slot))?;
+        (!key.is_keyless()).then(|| (key, self.fields.fingerprint(text, spans)))
     }
 
     /// The record's `[source] version`, in billionths.

@@ -72,23 +72,25 @@ impl KeyRule {
                 })?
             }
         };
-        if value.is_null() {
-            return Err(NoKey::Absent(if expr.is_some() { "it is null" } else { "the message has none" }.into()));
+        name(value, expr.is_some())
+    }
+
+    /// The same from a record's top-level fields, by slot. `None` also where the key is more than a path.
+    #[inline]
+    pub(super) fn key_among<'a>(
+        &self,
+        message: &'a Message,
+        fields: impl FnOnce(usize) -> Option<&'a str>,
+    ) -> Option<KeyName> {
+        match &self.expr {
+            None => name(message_key(message), false).ok(),
+            Some(expr) => name(expr.as_path()?.find_among(fields)?, true).ok(),
         }
-        // A binary message key, such as a Java long, is named by its hex digits. Base64 would let `key` hold slashes.
-        let text = match value {
-            Value::Bytes(bytes) => {
-                bytes.iter().fold(String::from("0x"), |hex, byte| hex + &format!("{byte:02x}")).into()
-            }
-            Value::Json(ref json) if expr.is_some() && json.starts_with(['{', '[']) => {
-                return Err(NoKey::Unusable(format!("it is {}, not a string, number or boolean", value.kind())));
-            }
-            other => other.into_text(),
-        };
-        if text.len() > MAX_KEY_BYTES {
-            return Err(NoKey::Unusable(format!("it is longer than {MAX_KEY_BYTES} bytes")));
-        }
-        Ok(KeyName::from(&*text))
+    }
+
+    /// Whether [`KeyRule::key_among`] can find it.
+    pub(super) fn is_plain(&self) -> bool {
+        self.expr.as_ref().is_none_or(|expr| expr.as_path().is_some_and(|path| path.root == Root::Record))
     }
 
     /// The key under which the engine will handle `message`, if any.
@@ -99,4 +101,23 @@ impl KeyRule {
         }
         self.key(&record).ok()
     }
+}
+
+#[inline]
+fn name(value: Value<'_>, is_from_expression: bool) -> Result<KeyName, NoKey> {
+    if value.is_null() {
+        return Err(NoKey::Absent(if is_from_expression { "it is null" } else { "the message has none" }.into()));
+    }
+    // A binary message key, such as a Java long, is named by its hex digits. Base64 would let `key` hold slashes.
+    let text = match value {
+        Value::Bytes(bytes) => bytes.iter().fold(String::from("0x"), |hex, byte| hex + &format!("{byte:02x}")).into(),
+        Value::Json(ref json) if is_from_expression && json.starts_with(['{', '[']) => {
+            return Err(NoKey::Unusable(format!("it is {}, not a string, number or boolean", value.kind())));
+        }
+        other => other.into_text(),
+    };
+    if text.len() > MAX_KEY_BYTES {
+        return Err(NoKey::Unusable(format!("it is longer than {MAX_KEY_BYTES} bytes")));
+    }
+    Ok(KeyName::from(&*text))
 }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 pub type Partition = i32;
 pub type Offset = i64;
 
-#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct KeyName(CompactString);
 
 impl KeyName {

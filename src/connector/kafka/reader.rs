@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use parking_lot::Mutex;
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::RDKafkaErrorCode as Code;
-use sluicebox_actors::port::{Batch, LeaderEpoch, Message, Offset, Offsets, Partition};
+use sluicebox_actors::port::{Batch, LeaderEpoch, Message, Offset, Offsets, Partition, Payloads};
 use tokio::sync::mpsc;
 
 use super::connection::Role;
@@ -58,11 +58,26 @@ pub fn text_or_hex(bytes: &[u8]) -> String {
 
 /// The channel closes when the offsets no longer fit the topic with this id, or on a fault.
 pub fn read(topic: &Arc<Topic>, topic_id: u64, starts: Offsets, headers: HeaderRule) -> mpsc::Receiver<Batch> {
+    start(topic, topic_id, starts, headers, false)
+}
+
+/// The same, with small payloads in [`Batch::payloads`].
+pub fn read_packed(topic: &Arc<Topic>, topic_id: u64, starts: Offsets, headers: HeaderRule) -> mpsc::Receiver<Batch> {
+    start(topic, topic_id, starts, headers, true)
+}
+
+fn start(
+    topic: &Arc<Topic>,
+    topic_id: u64,
+    starts: Offsets,
+    headers: HeaderRule,
+    packs: bool,
+) -> mpsc::Receiver<Batch> {
     let (batches, receiver) = mpsc::channel(2);
     let subject = format!("reading kafka topic {}", topic.name);
     let progress = Arc::<Mutex<Progress>>::default();
     *topic.progress.lock() = progress.clone();
-    let reader = Reader { topic: topic.clone(), topic_id, next: starts, headers, batches, subject, progress };
+    let reader = Reader { topic: topic.clone(), topic_id, next: starts, headers, packs, batches, subject, progress };
     thread::spawn("kafka-read", move || reader.run());
     receiver
 }
@@ -81,6 +96,7 @@ struct Reader {
     topic_id: u64,
     next: Offsets,
     headers: HeaderRule,
+    packs: bool,
     batches: mpsc::Sender<Batch>,
     subject: String,
     progress: Arc<Mutex<Progress>>,
@@ -158,10 +174,13 @@ impl Reader {
         fetch.take(1, TICK, &mut taken);
         while !taken.is_empty() {
             batch.messages.reserve(taken.len());
+            if self.packs {
+                batch.payloads.reserve(taken.iter().map(|fetched| fetched.payload().map_or(0, <[u8]>::len)));
+            }
             for fetched in taken.drain(..) {
                 match fetched.error() {
                     None => {
-                        let message = self.convert(&fetched);
+                        let message = self.convert(&fetched, &mut batch.payloads);
                         bytes += message.size_bytes();
                         batch.messages.push(message);
                     }
@@ -178,6 +197,7 @@ impl Reader {
                 }
             }
             let count = batch.messages.len();
+            let bytes = bytes + batch.payloads.size_bytes();
             let room = BATCH_BYTES.saturating_sub(bytes) / (bytes / count.max(1) + 1);
             // Growing by steps keeps one small message from vouching for a thousand large ones.
             fetch.take(room.min(BATCH_MESSAGES - count).min(count * 8 + 1), Duration::ZERO, &mut taken);
@@ -185,9 +205,9 @@ impl Reader {
         (batch, None)
     }
 
-    fn convert(&self, fetched: &Fetched<'_>) -> Message {
+    fn convert(&self, fetched: &Fetched<'_>, payloads: &mut Payloads) -> Message {
         let timestamp_us = fetched.timestamp_ms().max(0).saturating_mul(1000);
-        let payload = fetched.payload().map(<[u8]>::to_vec);
+        let payload = if self.packs { payloads.push(fetched.payload()) } else { fetched.payload().map(<[u8]>::to_vec) };
         let mut message = Message::new(fetched.partition(), fetched.offset(), timestamp_us, fetched.key(), payload);
         for (name, value) in fetched.headers() {
             (self.headers)(&mut message, text_or_hex(name), value);

@@ -68,6 +68,10 @@ impl KafkaSource {
         let shuffle = shuffles.then(|| Shuffle::start(options, topic.clone()));
         Self { topic, member, shuffle, topic_id: AtomicU64::new(0) }
     }
+
+    fn header_rule(&self) -> reader::HeaderRule {
+        if self.shuffle.is_some() { shuffle::header_of_copy } else { reader::header_as_text }
+    }
 }
 
 #[async_trait]
@@ -108,8 +112,11 @@ impl Source for KafkaSource {
     }
 
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch> {
-        let headers = if self.shuffle.is_some() { shuffle::header_of_copy } else { reader::header_as_text };
-        reader::read(&self.topic, self.topic_id.load(Ordering::Relaxed), starts, headers)
+        reader::read(&self.topic, self.topic_id.load(Ordering::Relaxed), starts, self.header_rule())
+    }
+
+    fn read_packed(&self, starts: Offsets) -> mpsc::Receiver<Batch> {
+        reader::read_packed(&self.topic, self.topic_id.load(Ordering::Relaxed), starts, self.header_rule())
     }
 
     async fn decode_again(&self, message: Message) -> Message {

@@ -104,6 +104,13 @@ impl Path {
         }
     }
 
+    /// The same for a path into a record of which there are only the top-level fields, by slot.
+    #[inline]
+    pub fn find_among<'a>(&self, fields: impl FnOnce(usize) -> Option<&'a str>) -> Option<Value<'a>> {
+        let field = Value::json(fields(self.slot.filter(|_| self.root == Root::Record)?)?);
+        if self.segments.len() == 1 { Some(field) } else { Segment::follow(&field, &self.segments[1..]) }
+    }
+
     fn descend<'a>(&self, scope: &Scope<'a>) -> Option<Value<'a>> {
         let (start, rest) = match self.slot {
             Some(slot) => (self.part(slot, scope)?, &self.segments[1..]),

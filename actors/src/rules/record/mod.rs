@@ -47,6 +47,38 @@ impl Fields {
             self.slots.get(name).copied()
         }
     }
+
+    /// Validates `text`, notes where the fields lie in it, and returns it without the space around it.
+    #[inline]
+    pub(super) fn scan<'a>(&self, text: &'a str, spans: &mut Spans) -> Result<&'a str, JsonError> {
+        spans.0.clear();
+        spans.0.resize(self.names.len(), (0, 0));
+        let (spans, has_escapes) = (&mut spans.0[..], memchr::memchr(b'\\', text.as_bytes()).is_some());
+        json::scan(text, |name, value| {
+            let slot = if has_escapes { self.slot(&json::unquote(name)) } else { self.slot(&name[1..name.len() - 1]) };
+            if let Some(slot) = slot {
+                spans[slot] = (value.start as u32, value.end as u32);
+            }
+        })
+    }
+
+    #[inline]
+    pub(super) fn fingerprint(&self, text: &str, spans: &Spans) -> u64 {
+        let fields = self.fingerprinted.iter().map(|&slot| spans.field(text, slot).unwrap_or_default().as_bytes());
+        fields.fold(self.layout, |fingerprint, field| xxh3_64_with_seed(field, fingerprint))
+    }
+}
+
+/// Where each of the [`Fields`] lies in a record's text: empty if it is absent.
+#[derive(Debug, Clone, Default)]
+pub struct Spans(SmallVec<[(u32, u32); 4]>);
+
+impl Spans {
+    #[inline]
+    pub(super) fn field<'a>(&self, text: &'a str, slot: usize) -> Option<&'a str> {
+        let &(start, end) = self.0.get(slot).filter(|span| span.1 > 0)?;
+        text.get(start as usize..end as usize)
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -54,9 +86,8 @@ pub struct Record {
     /// Its payload is in `text`.
     pub message: Message,
     text: String,
-    /// Where each of the [`Fields`] lies in `text`: empty if it is absent.
     #[serde(skip)]
-    spans: SmallVec<[(u32, u32); 4]>,
+    spans: Spans,
     #[serde(skip)]
     layout: u64,
     /// A hash of the fingerprinted fields, to the letter. Comparing it reads no text that has gone cold.
@@ -89,7 +120,7 @@ impl Record {
                     Ok(json) => not_a_record::other_json(&json),
                     Err(error) => not_a_record::other_text(body, error),
                 };
-                self.spans.clear();
+                self.spans.0.clear();
                 (original.into_bytes(), problem)
             }
             Err(error) => {
@@ -105,17 +136,7 @@ impl Record {
     fn scan(&mut self, fields: &Fields) -> Result<bool, JsonError> {
         let Self { text, spans, layout, .. } = self;
         *layout = fields.layout;
-        spans.clear();
-        spans.resize(fields.names.len(), (0, 0));
-        let body = text.strip_prefix('\u{feff}').unwrap_or(text);
-        let has_escapes = memchr::memchr(b'\\', body.as_bytes()).is_some();
-        let json = json::scan(body, |name, value| {
-            let slot =
-                if has_escapes { fields.slot(&json::unquote(name)) } else { fields.slot(&name[1..name.len() - 1]) };
-            if let Some(slot) = slot {
-                spans[slot] = (value.start as u32, value.end as u32);
-            }
-        })?;
+        let json = fields.scan(text.strip_prefix('\u{feff}').unwrap_or(text), spans)?;
         if !json.starts_with('{') {
             return Ok(false);
         }
@@ -124,9 +145,7 @@ impl Record {
             return self.scan(fields);
         }
         text.truncate(json.len());
-        let fingerprinted = fields.fingerprinted.iter().map(|&slot| self.field(slot).unwrap_or_default().as_bytes());
-        self.fingerprint =
-            fingerprinted.fold(fields.layout, |fingerprint, field| xxh3_64_with_seed(field, fingerprint));
+        self.fingerprint = fields.fingerprint(text, spans);
         Ok(true)
     }
 
@@ -141,8 +160,7 @@ impl Record {
 
     #[inline]
     pub fn field(&self, slot: usize) -> Option<&str> {
-        let &(start, end) = self.spans.get(slot).filter(|span| span.1 > 0)?;
-        self.text.get(start as usize..end as usize)
+        self.spans.field(&self.text, slot)
     }
 
     /// Equal for records whose fingerprinted fields are equal to the letter. `None` unless it was scanned for `fields`.
@@ -183,6 +201,11 @@ impl Record {
         let mut message = self.message.clone();
         message.payload = message.payload.or_else(|| self.json().map(Into::into));
         message
+    }
+
+    pub fn into_message(self) -> Message {
+        let text = Some(self.text).filter(|text| !text.is_empty());
+        Message { payload: self.message.payload.or(text.map(String::into_bytes)), ..self.message }
     }
 
     pub fn size_bytes(&self) -> usize {

@@ -1,0 +1,38 @@
+//! The part of a batch that has not been admitted.
+
+use crate::port::{Message, Offset, Partition, Payloads};
+
+pub(super) struct OpenBatch {
+    /// A payload that is packed is empty here.
+    pub messages: std::vec::IntoIter<Message>,
+    payloads: Payloads,
+    /// How many messages it had at first.
+    length: usize,
+    pub reached: Vec<(Partition, Offset)>,
+    /// Control has confirmed, since it was read, that the gate is still `DISABLED`.
+    pub may_skip: bool,
+    /// The keys of its tombstones are being looked up.
+    pub is_looking_up: bool,
+}
+
+impl OpenBatch {
+    pub fn new(messages: Vec<Message>, payloads: Payloads, reached: Vec<(Partition, Offset)>) -> Self {
+        let length = messages.len();
+        Self { messages: messages.into_iter(), payloads, length, reached, may_skip: false, is_looking_up: false }
+    }
+
+    /// The messages that are left, each with its payload, which is empty for a tombstone.
+    #[inline]
+    pub fn peek(&self) -> impl Iterator<Item = (&Message, &[u8])> {
+        (self.length - self.messages.len()..).zip(self.messages.as_slice()).map(|(index, message)| {
+            (message, self.payloads.get(index).or(message.payload.as_deref()).unwrap_or_default())
+        })
+    }
+
+    /// The next message, with its payload if that is packed.
+    #[inline]
+    pub fn pop(&mut self) -> Option<(Message, Option<&[u8]>)> {
+        let index = self.length - self.messages.len();
+        Some((self.messages.next()?, self.payloads.get(index)))
+    }
+}
