@@ -8,6 +8,7 @@ import random
 import select
 import socket
 import time
+from array import array
 from collections import defaultdict, deque
 
 import redis
@@ -68,6 +69,8 @@ def _trouble(key: int) -> int | None:
 def measure(stage: Stage, contender: Contender, generator: Generator) -> Figures:
     workload, latest, draw = stage.workload, generator.latest, random.Random(3).random
     keys, rate, sent = workload.stream.keys, workload.records_per_second, 0
+    # A key that is never drawn has nothing in Redis, like one that is cleared.
+    latest[:] = array("H", [CLEARING_VALUE] * keys)
     producer = stage.kafka.producer(linger_ms=0)
     producer.list_topics(stage.topic, timeout=30)
     contender.processes[0].wait_until("ready", contender.is_ready)
@@ -79,7 +82,7 @@ def measure(stage: Stage, contender: Contender, generator: Generator) -> Figures
         if workload.is_troubled and (value := _trouble(key)):
             latest[key] = value
         else:
-            latest[key] = max(latest[key], CLEARING_VALUE) + 1
+            latest[key] += 1
             observer.expect(key, latest[key], is_timed=is_timed)
         producer.produce(stage.topic, generator.record(sent, key, change=False), color(key), 0)
 
