@@ -1,7 +1,7 @@
 //! Queues this thread's requests until the endpoint has a free permit. A queued request has no task, which keeps it small.
 
 use std::cmp::Ordering;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -24,7 +24,7 @@ pub(super) struct RequestQueue {
 struct Line {
     /// The batched call, by its address under one version of the rules, and how many items share a request.
     batch: Option<(usize, usize)>,
-    entries: BinaryHeap<Entry>,
+    entries: Entries,
     bytes: usize,
     /// When it stops waiting for a batch to fill.
     gathers_until: Option<Instant>,
@@ -53,6 +53,48 @@ impl PartialOrd for Entry {
 impl Ord for Entry {
     fn cmp(&self, other: &Self) -> Ordering {
         other.order.cmp(&self.order)
+    }
+}
+
+/// A priority queue for entries that mostly come in order. Those pass the heap by, where each would move a dozen others.
+#[derive(Default)]
+struct Entries {
+    in_order: VecDeque<Entry>,
+    others: BinaryHeap<Entry>,
+    /// The length at which cancelled calls are next taken out.
+    sweep_at: usize,
+}
+
+impl Entries {
+    fn len(&self) -> usize {
+        self.in_order.len() + self.others.len()
+    }
+
+    fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    fn push(&mut self, entry: Entry) {
+        match self.in_order.back() {
+            Some(last) if entry.order < last.order => self.others.push(entry),
+            _ => self.in_order.push_back(entry),
+        }
+    }
+
+    fn peek(&self) -> Option<&Entry> {
+        self.in_order.front().max(self.others.peek())
+    }
+
+    fn pop(&mut self) -> Option<Entry> {
+        if self.in_order.front() > self.others.peek() { self.in_order.pop_front() } else { self.others.pop() }
+    }
+
+    /// Drops the cancelled calls, and returns the bytes of the others.
+    fn sweep(&mut self) -> usize {
+        self.in_order.retain(|entry| !entry.call.progress.is_cancelled());
+        self.others.retain(|entry| !entry.call.progress.is_cancelled());
+        self.sweep_at = self.sweep_at.max(self.len() + self.len() / 2 + 16);
+        self.in_order.iter().chain(&self.others).map(|entry| entry.call.body_bytes()).sum()
     }
 }
 
@@ -88,15 +130,13 @@ impl RequestQueue {
             // The parts of a batch that was split have waited already.
             let gathers_until =
                 settings.filter(|batch| max_items == batch.max_items).map(|batch| Instant::now() + batch.wait);
-            self.lines.push(Line { batch, entries: BinaryHeap::new(), bytes: 0, gathers_until });
+            self.lines.push(Line { batch, entries: Entries::default(), bytes: 0, gathers_until });
             self.lines.len() - 1
         });
         let line = &mut self.lines[at];
         // A queue that stands still must not fill with cancelled calls.
-        if line.entries.len() == line.entries.capacity() {
-            line.entries.retain(|entry| !entry.call.progress.is_cancelled());
-            line.bytes = line.entries.iter().map(|entry| entry.call.body_bytes()).sum();
-            line.entries.reserve_exact(line.entries.len() / 2 + 16);
+        if line.entries.len() >= line.entries.sweep_at {
+            line.bytes = line.entries.sweep();
         }
         self.pushed += 1;
         line.bytes += call.body_bytes();
@@ -133,6 +173,6 @@ impl RequestQueue {
     }
 
     pub fn take_all(&mut self) -> impl Iterator<Item = Box<StartCall>> + use<> {
-        std::mem::take(&mut self.lines).into_iter().flat_map(|line| line.entries).map(|entry| entry.call)
+        std::mem::take(&mut self.lines).into_iter().flat_map(|mut line| std::iter::from_fn(move || line.pop()))
     }
 }
