@@ -5,6 +5,9 @@
 //! newest repeat of each until the next checkpoint stores it.
 
 use std::collections::HashMap;
+use std::hint::black_box;
+
+use smallvec::SmallVec;
 
 /// What a record must share with the one before it, and where it lies in its partition.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,10 +60,14 @@ impl<R> Repeats<R> {
         }
     }
 
-    /// Brings these keys' entries into the processor's cache.
+    /// Brings these keys' entries into the processor's cache, then their repeats, then what `read` reads behind those.
+    /// Within each pass no read depends on another, so they all wait for memory at once.
     #[inline]
-    pub fn warm(&self, keys: impl Iterator<Item = u64>) {
-        std::hint::black_box(keys.filter_map(|key| self.settled.get(&key)).fold(0, |sum, entry| sum ^ entry.kept));
+    pub fn warm(&self, keys: impl Iterator<Item = u64>, read: impl Fn(&R) -> u8) {
+        let places: SmallVec<[u32; 32]> = keys.filter_map(|key| Some(self.settled.get(&key)?.kept)).collect();
+        let kept = || places.iter().filter_map(|&place| self.kept.get(place as usize)?.as_ref());
+        black_box(kept().fold(0, |sum, (key, bytes, _)| sum ^ key ^ *bytes as u64));
+        black_box(kept().fold(0, |sum, (_, _, record)| sum ^ read(record)));
     }
 
     /// If a record of this size repeats the one that its key has settled on: the place to keep it in, which may hold the
@@ -111,9 +118,10 @@ impl<R> Repeats<R> {
         self.settled.get(&key).is_some_and(|entry| !entry.outlives_actor)
     }
 
-    pub fn take_all(&mut self) -> impl Iterator<Item = R> {
+    pub fn take_all(&mut self) -> impl Iterator<Item = R> + use<R> {
         self.kept_bytes = 0;
-        self.kept.drain(..).flatten().map(|(_, _, record)| record)
+        let room = Vec::with_capacity(self.kept.len());
+        std::mem::replace(&mut self.kept, room).into_iter().flatten().map(|(_, _, record)| record)
     }
 
     /// Forgets every key. Their repeats must have been taken.

@@ -31,9 +31,8 @@ impl Session {
 
     /// Has the newest repeat of each key stored: by its actor if it has one, and otherwise without loading its state.
     pub fn save_repeats(&mut self) {
-        let (kept, mut entries): (Vec<_>, _) = (self.repeats.take_all().collect(), Vec::new());
-        let now_ms = self.services.clock.now_ms();
-        for (key, message) in kept {
+        let (now_ms, mut entries) = (self.services.clock.now_ms(), Vec::new());
+        for (key, message) in self.repeats.take_all() {
             if self.routes.is_live(&key) {
                 let event = repeat(&self.ruleset.rules, message);
                 self.routes.tell(&key, Some(self.in_flight.pass(None)), KeyCommand::Event(event, None));

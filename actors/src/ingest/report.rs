@@ -9,10 +9,10 @@ use super::Ingest;
 use crate::flow::gate::Gate;
 use crate::key::KeyCommand;
 use crate::live::ruleset::LiveCall;
-use crate::state::index::Cause;
-use crate::status::view::{PendingGroup, PendingStatus};
 use crate::port::{OffsetSpec, Offsets, Partition, SourceKind};
+use crate::state::index::Cause;
 use crate::status::view::PartitionStatus;
+use crate::status::view::{PendingGroup, PendingStatus};
 
 /// A record that has been unfinished for this long is named.
 const SLOW_RECORD: Duration = Duration::from_secs(2);
@@ -134,8 +134,9 @@ impl Ingest {
         let ruleset = self.ruleset.as_ref().filter(|_| is_waiting);
         blockers.update("expressions", ruleset.and_then(|ruleset| ruleset.expressions.error()));
         let calls = ruleset.iter().flat_map(|ruleset| &ruleset.calls);
-        let ailing: Vec<_> =
-            calls.filter_map(|live| Some((format!("call {}", live.call.name), call_blocker(live, &pending)?))).collect();
+        let ailing: Vec<_> = calls
+            .filter_map(|live| Some((format!("call {}", live.call.name), call_blocker(live, &pending)?)))
+            .collect();
         let mended = self.reporting.ailing.iter().filter(|subject| ailing.iter().all(|(still, _)| still != *subject));
         mended.for_each(|subject| blockers.clear(subject));
         ailing.iter().for_each(|(subject, cause)| blockers.set(subject, cause));

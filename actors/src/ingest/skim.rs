@@ -13,6 +13,7 @@ use crate::state::effects::{Admission, Event};
 
 /// Messages whose keys are looked up together. Those reads then wait for memory at once, not in turn.
 const SKIMMED: usize = 32;
+const CACHE_LINE_BYTES: usize = 64;
 
 /// A message's key, and its signature if it is delivered in the ordinary way.
 pub(super) type Skimmed = (KeyName, Signature);
@@ -51,7 +52,11 @@ impl Session {
             let (key, fingerprint) = rules.skim(message, payload, &mut spans)?;
             self.signature(&key, message, fingerprint).map(|signature| (key, signature))
         }));
-        self.repeats.warm(skimmed.iter().flatten().map(|(_, signature)| signature.key));
+        self.repeats.warm(skimmed.iter().flatten().map(|(_, signature)| signature.key), |(key, kept)| {
+            let payload = kept.payload.as_deref().unwrap_or_default();
+            let lines = payload.iter().step_by(CACHE_LINE_BYTES).take(4).chain(payload.last());
+            lines.fold(key.as_str().len() as u8 ^ kept.origin.offset as u8, |sum, byte| sum ^ byte)
+        });
         skimmed.reverse();
     }
 

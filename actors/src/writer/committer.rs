@@ -257,6 +257,7 @@ impl Batch {
         };
         let mut indexes = HashMap::with_capacity_and_hasher(commits.len(), foldhash::fast::RandomState::default());
         batch.transaction.keys.reserve(commits.len());
+        batch.keys.reserve(commits.len());
         batch.commits = commits;
         for at in 0..batch.commits.len() {
             let store = std::mem::take(&mut batch.commits[at].store);
@@ -264,9 +265,14 @@ impl Batch {
                 continue;
             }
             let key = batch.commits[at].key.clone();
-            let index = *indexes.entry(key.clone()).or_insert_with(|| batch.add_key(key));
-            batch.keys[index].1 = repeat_of(&store).or(batch.keys[index].1.take());
-            batch.transaction.keys[index].append(store);
+            let (index, repeat) = (*indexes.entry(key.clone()).or_insert(batch.keys.len()), repeat_of(&store));
+            if let Some((_, earlier)) = batch.keys.get_mut(index) {
+                *earlier = repeat.or(earlier.take());
+                batch.transaction.keys[index].append(store);
+            } else {
+                batch.keys.push((key, repeat));
+                batch.transaction.keys.push(store);
+            }
         }
         batch
     }

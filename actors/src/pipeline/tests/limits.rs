@@ -86,7 +86,10 @@ fn the_cache_joins_equal_requests_and_keeps_no_failure_nor_an_erased_keys_answer
         rig.publish_keys(0..1000, |n| n % 10);
         rig.within(1.0, |rig| rig.right(0..1000, |n| n % 10) == 1000).await;
         assert_eq!(rig.api.take_bodies().len(), 10);
-        assert_eq!(rig.watch(async |rig| assert!(rig.pipeline.refresh("k1").await.unwrap().done)).await.requests, "/c 1");
+        assert_eq!(
+            rig.watch(async |rig| assert!(rig.pipeline.refresh("k1").await.unwrap().done)).await.requests,
+            "/c 1"
+        );
 
         rig.take(&record("secret", 77)).await;
         rig.take(&record("a", 77)).await.is("changed", "", "a=77");
