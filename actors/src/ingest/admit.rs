@@ -256,7 +256,8 @@ impl Session {
     #[inline]
     fn release(&mut self, id: RecordId, receipt: &Receipt) -> Option<Outcome> {
         let (entry, (key, work)) = (self.in_flight.finish(id), &self.holders[id.0]);
-        if let Some(signature) = self.routes.release(key, entry.sequence, receipt.settled != Settled::No) {
+        let now = self.in_flight.pass(None);
+        if let Some(signature) = self.routes.release(key, entry.sequence, now, receipt.settled != Settled::No) {
             self.repeats.settle(signature, receipt.settled == Settled::ForGood);
         }
         if receipt.outcome.is_some() && key.is_keyless() {

@@ -110,10 +110,14 @@ impl Routes {
 
     /// Notes that a key has given back the place of `sequence`. If it `has_settled` on that record, and all since have
     /// repeated it, this returns the last of those.
+    ///
+    /// The key may have parked the record and not saved it yet. So it stays until a checkpoint has covered the sequence
+    /// `now`, even if one has covered all that it was sent after the record.
     #[inline]
-    pub fn release(&mut self, key: &KeyName, sequence: u64, has_settled: bool) -> Option<Signature> {
+    pub fn release(&mut self, key: &KeyName, sequence: u64, now: u64, has_settled: bool) -> Option<Signature> {
         let mut route = self.directory.get_mut(key)?;
         route.held -= 1;
+        route.last = now;
         route.run.take_if(|(_, since)| has_settled && *since <= sequence).map(|(last, _)| last)
     }
 
@@ -180,5 +184,27 @@ impl Routes {
         evicted.iter().for_each(|&address| self.vacate(address));
         self.send();
         evicted.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::flow::in_flight::InFlight;
+
+    #[test]
+    fn a_key_that_parks_a_record_during_a_checkpoint_stays_until_the_next() {
+        let (shard, key) = (Context::<Shard>::new(), KeyName::from("red"));
+        let mut routes = Routes::new(Arc::default(), [shard.address()].into_iter());
+        let mut in_flight = InFlight::default();
+        routes.start(&key, true);
+        let record = in_flight.admit(None, 0);
+        routes.deliver(&key, in_flight.next_sequence() - 1, None, KeyCommand::Save);
+        routes.set_busy(&key, false, in_flight.pass(None));
+
+        let checkpoint = in_flight.finished();
+        routes.release(&key, in_flight.finish(record).sequence, in_flight.pass(None), false);
+        assert_eq!(routes.evict(&checkpoint, 0, 1, |_| true), 0);
+        assert_eq!(routes.evict(&in_flight.finished(), 0, 1, |_| true), 1);
     }
 }
