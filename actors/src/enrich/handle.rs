@@ -52,7 +52,9 @@ impl Progress {
         if !self.is_cancelled() {
             return Some(reply);
         }
-        self.heir.lock().take().map(|heir| heir.send(reply));
+        // A failure that may pass is not handed over: the key may come back for it when the API has long recovered.
+        let is_final = !matches!(&reply, Reply::Failure(error) if error.judgement != Judgement::Refused);
+        self.heir.lock().take().map(|heir| heir.send(if is_final { reply } else { Reply::NotSent }));
         None
     }
 }

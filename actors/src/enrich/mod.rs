@@ -158,7 +158,12 @@ impl Handler<StartCalls> for Enrich {
             if let Some(reply) = client.session.handover.take(call.request.idempotency_key) {
                 call.progress.mark_sent();
                 let client = client.clone();
-                actix::spawn(async move { client.reply(*call, reply.await.unwrap_or(Reply::NotSent)) });
+                actix::spawn(async move {
+                    // A redrive asks whether the API still refuses, which an earlier refusal cannot tell.
+                    let stands = |reply: &Reply| matches!(reply, Reply::Answer(_)) || !call.request.skips_cache;
+                    let reply = reply.await.ok().filter(stands).unwrap_or(Reply::NotSent);
+                    client.reply(*call, reply)
+                });
             } else if call.live.call.cache.is_some() {
                 actix::spawn(client.clone().through_cache(call));
             } else {
