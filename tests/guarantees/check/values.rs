@@ -160,6 +160,8 @@ pub fn check_end(subject: &Subject, trail: &Trail) -> Checked {
             OperationKind::Redrive => view.a.is_some() || subject.history.mended.is_none_or(|at| at > operation.asked),
             // A backfill leaves a key alone whose values have expired, and only one of this job's has a `ttl`.
             OperationKind::Backfill { .. } if subject.job.ttl.is_some() => true,
+            // For a key whose record is dead it fails, which keeps the old values. Such a key needs a redrive.
+            OperationKind::Backfill { .. } if view.a.is_none() => true,
             OperationKind::Replay { meaning: due } | OperationKind::Backfill { meaning: due } => meaning >= due,
             _ => true,
         };

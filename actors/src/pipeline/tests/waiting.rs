@@ -280,3 +280,39 @@ fn overlapping_calls_are_in_flight_together_and_apply_in_order() {
         assert_eq!((rig.rows.0.take(), rig.api.count()), (rows.collect(), 10));
     });
 }
+
+#[test]
+fn a_pending_key_goes_on_when_its_next_record_finds_no_room_to_be_pending() {
+    run(async {
+        let rules = format!("coalesce = false\n{ECHO}");
+        let rig = Rig::with(&rules, |settings| settings.limits.max_pending = bytesize::ByteSize(1));
+        rig.api.answer(failing(500, |_| true));
+        for value in [1, 2] {
+            rig.publish("red", value);
+            pass(SETTLE_MS).await;
+        }
+        assert_eq!((rig.pending(), rig.pipeline.status().in_flight), (1, 1));
+        rig.api.answer(echo);
+        rig.within(20.0, |rig| rig.get("red").as_deref() == Some("2")).await;
+    });
+}
+
+#[test]
+fn a_record_inherits_the_answer_of_a_chained_call() {
+    run(async {
+        let rig = Rig::new(
+            "calls.half = { endpoint = 'api', path = '/half', body = 'record.value', result = 'response.body / 2' }
+            calls.next = { endpoint = 'api', path = '/next', body = 'calls.half' }
+            calls.other = { endpoint = 'api', path = '/other', body = '-1' }
+            writes = [{ key = '{{key}}', value = '[calls.next, calls.other]' }]",
+        );
+        rig.api.answer(failing(500, |body| body == "-1"));
+        for value in [10, 11] {
+            rig.publish("red", value);
+            pass(SETTLE_MS).await;
+        }
+        rig.api.answer(echo);
+        rig.within(20.0, |rig| rig.get("red").as_deref() == Some("[5,-1]")).await;
+        assert_eq!(rig.api.take_bodies().iter().filter(|body| *body == "5").count(), 1);
+    });
+}

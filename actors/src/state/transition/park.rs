@@ -14,6 +14,8 @@ use crate::state::write::Write;
 pub(super) const PATIENCE_MS: i64 = 1000;
 /// How often a job that cannot be parked looks whether its obstacle has gone.
 const POLL_MS: i64 = 200;
+/// About what a stored job holds besides its record. Until it is saved, that counts towards `max_pending`.
+const ENTRY_BYTES: usize = 64;
 
 impl Transition<'_> {
     /// Parks the queue if a job has waited for a second, or is known to face such a wait.
@@ -56,7 +58,8 @@ impl Transition<'_> {
         for number in numbers {
             let Some(mut job) = self.state.queue.take(number) else { continue };
             job.is_dirty = true;
-            self.effects.parked_bytes += if job.admission.is_released { 0 } else { job.record.size_bytes() };
+            self.effects.parked_bytes +=
+                if job.admission.is_released { 0 } else { job.record.size_bytes() + ENTRY_BYTES };
             // The repair must leave the store's queue together with the job's arrival there.
             let is_urgent = job.admission.repair.is_some() || job.backfills;
             if is_urgent {
