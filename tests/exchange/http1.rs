@@ -12,7 +12,7 @@ use crate::support::ClosedPort;
 type Socket = BufReader<Box<dyn Io>>;
 
 /// The request's path and the length of its body.
-async fn read_head(socket: &mut Socket) -> io::Result<(String, usize)> {
+pub async fn read_head(socket: &mut Socket) -> io::Result<(String, usize)> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         if socket.read_line(&mut head).await? == 0 {
@@ -23,7 +23,7 @@ async fn read_head(socket: &mut Socket) -> io::Result<(String, usize)> {
     Ok((head.split(' ').nth(1).unwrap().into(), length.unwrap_or(0)))
 }
 
-async fn write(socket: &mut Socket, text: &str) -> io::Result<()> {
+pub async fn write(socket: &mut Socket, text: &str) -> io::Result<()> {
     socket.write_all(text.replace('|', "\r\n").as_bytes()).await?;
     socket.flush().await
 }
@@ -142,7 +142,7 @@ fn a_server_that_has_answered_twice_gets_a_new_connection_for_each_request() {
 }
 
 /// Sends `reply` as soon as it has a request's head, and reads no further.
-async fn replying(protocol: Option<&str>, reply: &'static str) -> Server {
+pub async fn replying(protocol: Option<&str>, reply: &'static str) -> Server {
     Server::start(protocol, async move |socket, _| {
         let mut socket = BufReader::new(socket);
         read_head(&mut socket).await.unwrap();

@@ -2,6 +2,7 @@
 
 mod http1;
 mod http2;
+mod one_off;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;

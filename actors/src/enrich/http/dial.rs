@@ -21,6 +21,7 @@ use crate::secret::Redactor;
 
 /// How long one of a host's addresses is tried alone before the next joins it, as RFC 8305 advises.
 const HEAD_START: Duration = Duration::from_millis(250);
+pub(super) const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 const PROXY_ADVICE: &str = "check `proxy`, or HTTPS_PROXY and HTTP_PROXY";
 const MAX_TUNNEL_REPLY_BYTES: usize = 16 << 10;
 
@@ -44,6 +45,10 @@ pub(super) struct Address {
 impl Address {
     pub fn of(url: &Url) -> Self {
         Self { host: url.host_str().unwrap_or_default().into(), port: url.port_or_known_default().unwrap_or(80) }
+    }
+
+    pub fn is_ipv6(&self) -> bool {
+        self.host.starts_with('[')
     }
 
     fn bare_host(&self) -> &str {
@@ -132,12 +137,21 @@ impl Route {
         format!("cannot reach {address}{} ({why}); check the URL, and that it is up", through.unwrap_or_default())
     }
 
+    pub fn too_slow(&self) -> String {
+        self.unreachable("no connection in time")
+    }
+
     pub fn tls_failed(&self, why: impl fmt::Display) -> String {
         let (address, why) = (self.show(&self.address), self.show(why));
         format!("no TLS connection to {address} ({why}); check the URL, `ca` and `client_cert`")
     }
 
-    pub fn proxy_refuses_login(&self, proxy: &Proxy) -> String {
+    /// Whether a reply with this status is the proxy's refusal to pass the request on.
+    pub fn check_proxy_login(&self, status: u16) -> Result<(), String> {
+        self.forwarder().filter(|_| status == 407).map_or(Ok(()), |proxy| Err(self.proxy_refuses_login(proxy)))
+    }
+
+    fn proxy_refuses_login(&self, proxy: &Proxy) -> String {
         let what = if proxy.authorization.is_some() { "refuses the" } else { "wants a" };
         format!("the proxy {} {what} user and password; {PROXY_ADVICE}", self.show(&proxy.address))
     }

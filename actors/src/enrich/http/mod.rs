@@ -1,8 +1,12 @@
 //! The [`Api`] port over HTTP.
 //!
 //! This file turns a call into a request and its reply into a response. Below it, `pool` picks a connection, `http1`
-//! and `http2` speak the protocols, and `dial` opens sockets. Calls do not go through awc's own pool, which takes an
-//! interim reply for the final one and cuts off the requests on an HTTP/2 connection that is closing.
+//! and `http2` speak the protocols, and `dial` opens sockets. Requests that are not calls go through awc, by way of
+//! `one_off` or `awc_client`.
+//!
+//! HTTP/1.1 calls do not use awc's pool, because awc takes an interim reply for the final one. HTTP/2 calls use h2
+//! directly, because awc cuts off the calls in flight after a GOAWAY, and cannot ping a silent connection. Calls open
+//! their own TLS too, because awc's connector keeps any HTTP/2 connection to itself and does not tell which it gave.
 
 mod awc_client;
 mod dial;
@@ -13,6 +17,7 @@ mod http1;
 mod http2;
 mod message;
 mod oauth;
+mod one_off;
 mod pool;
 mod proxy;
 mod remote;
@@ -58,6 +63,13 @@ pub fn factory(endpoints: &BTreeMap<String, Endpoint>) -> Result<ApiFactory, Inv
     Ok(Arc::new(move |name| remotes[name].client()))
 }
 
+/// How requests travel.
+#[derive(Clone, Copy)]
+enum Transport {
+    Pool,
+    OneOff,
+}
+
 /// One thread's client for one endpoint.
 struct Client {
     remote: Arc<Remote>,
@@ -69,6 +81,7 @@ struct Client {
 /// The settings as they were at one time, and the connections that were opened with them.
 struct Session {
     endpoint: Arc<Prepared>,
+    transport: Transport,
     pool: Pool,
 }
 
@@ -95,16 +108,16 @@ impl Api for Client {
 }
 
 impl Client {
-    fn new(remote: Arc<Remote>) -> Self {
+    fn new(remote: Arc<Remote>, transport: Transport) -> Self {
         let endpoint = remote.current();
         let reload_at = Cell::new(remote.has_files().then(|| Instant::now() + RELOAD_EVERY));
-        Self { remote, session: RefCell::new(Session::new(endpoint)), reload_at }
+        Self { remote, session: RefCell::new(Session::new(endpoint, transport)), reload_at }
     }
 
     fn reload(&self) -> Rc<Session> {
         let (endpoint, mut session) = (self.remote.current(), self.session.borrow_mut());
         if !Arc::ptr_eq(&endpoint, &session.endpoint) {
-            *session = Session::new(endpoint);
+            *session = Session::new(endpoint, session.transport);
         }
         self.reload_at.update(|at| at.map(|_| Instant::now() + RELOAD_EVERY));
         session.clone()
@@ -112,8 +125,8 @@ impl Client {
 }
 
 impl Session {
-    fn new(endpoint: Arc<Prepared>) -> Rc<Self> {
-        Rc::new(Self { pool: Pool::new(endpoint.route.clone(), endpoint.settings.timeout), endpoint })
+    fn new(endpoint: Arc<Prepared>, transport: Transport) -> Rc<Self> {
+        Rc::new(Self { pool: Pool::new(endpoint.route.clone(), endpoint.settings.timeout), endpoint, transport })
     }
 
     async fn send(&self, call: &HttpRequest<'_>, connect_by: Instant) -> Result<HttpResponse, TransportError> {
@@ -168,7 +181,10 @@ impl Session {
             body: recoded.as_ref().or(request.body.as_ref()),
             max_reply_bytes: endpoint.settings.max_response.as_u64() as usize,
         };
-        let reply = self.pool.exchange(&outgoing, connect_by).await?;
+        let reply = match self.transport {
+            Transport::Pool => self.pool.exchange(&outgoing, connect_by).await?,
+            Transport::OneOff => Box::pin(one_off::exchange(&endpoint.route, &outgoing, connect_by)).await?,
+        };
         let status = reply.head.status;
         let body = match status < 300 || call.accept.contains(&status) {
             true => reply.decode(outgoing.max_reply_bytes)?,

@@ -11,9 +11,8 @@ use url::{Position, Url, form_urlencoded};
 use super::dial::Route;
 use super::endpoint::{add_url_secrets, basic, parse_url};
 use super::message::Outgoing;
-use super::pool::Pool;
 use super::proxy::Proxy;
-use super::{USER_AGENT, quotable};
+use super::{USER_AGENT, one_off, quotable};
 use crate::endpoint::{ClientAuth, OAuth2, ProxySetting};
 use crate::port::TransportError;
 use crate::rules::request::Request;
@@ -192,7 +191,7 @@ async fn ask(settings: &OAuth2, url: &Url, route: &Route, deadline: Instant) -> 
 
     let issued = Instant::now();
     let failed = |error: TransportError| format!("failed: {error}");
-    let reply = Pool::new(route.clone(), MAX_FETCH_TIME).exchange(&outgoing, deadline).await.map_err(failed)?;
+    let reply = one_off::exchange(route, &outgoing, deadline).await.map_err(failed)?;
     let body = reply.decode(MAX_REPLY_BYTES).map_err(failed)?;
     let json: Value = serde_json::from_slice(body.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&body)).unwrap_or_default();
     let is_success = (200..300).contains(&reply.head.status);

@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout_at};
 
-use super::dial::{Route, Socket};
+use super::dial::{MAX_CONNECT_TIME, Route, Socket};
 use super::message::{Outgoing, Reply};
 use super::{http1, http2};
 use crate::port::TransportError;
@@ -20,7 +20,6 @@ use crate::port::TransportError;
 const MAX_IDLE: Duration = Duration::from_secs(15);
 /// So that a busy pool, too, follows a change in DNS.
 const MAX_AGE: Duration = Duration::from_secs(75);
-const MAX_CONNECT_TIME: Duration = Duration::from_secs(10);
 /// How often a request that HTTP/2 refused unseen is sent again.
 const MAX_REFUSALS: usize = 5;
 
@@ -112,9 +111,7 @@ impl Pool {
                 self.idle.borrow_mut().retain(|other| other.used > pooled.used);
             }
         })?;
-        if let (407, Some(proxy)) = (finished.reply.head.status, self.route.forwarder()) {
-            return Err(TransportError::Unreachable(self.route.proxy_refuses_login(proxy)));
-        }
+        self.route.check_proxy_login(finished.reply.head.status).map_err(TransportError::Unreachable)?;
         if finished.keep_alive && self.may_reuse.get() {
             pooled.used = Instant::now();
             let mut idle = self.idle.borrow_mut();
@@ -148,7 +145,7 @@ impl Pool {
 
     async fn open_by(&self, deadline: Instant) -> Result<Lease, String> {
         let opened = timeout_at(deadline.min(Instant::now() + MAX_CONNECT_TIME), self.share_or_open()).await;
-        opened.unwrap_or_else(|_| Err(self.route.unreachable("no connection in time")))
+        opened.unwrap_or_else(|_| Err(self.route.too_slow()))
     }
 
     async fn share_or_open(&self) -> Result<Lease, String> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Client;
 use super::endpoint::Prepared;
+use super::{Client, Transport};
 use crate::endpoint::Endpoint;
 use crate::port::Api;
 use crate::rules::spec::Invalid;
@@ -41,7 +41,12 @@ impl Remote {
 
     /// A client with connections of its own, for this thread, which must run an actix system.
     pub fn client(self: &Arc<Self>) -> Rc<dyn Api> {
-        Rc::new(Client::new(self.clone()))
+        Rc::new(Client::new(self.clone(), Transport::Pool))
+    }
+
+    /// The same for requests that are rare and safe to repeat: each goes through awc, on a connection of its own.
+    pub fn one_off_client(self: &Arc<Self>) -> Rc<dyn Api> {
+        Rc::new(Client::new(self.clone(), Transport::OneOff))
     }
 
     /// Takes this server's secrets out of `text`.

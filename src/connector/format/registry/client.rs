@@ -180,6 +180,6 @@ impl Client {
     /// Schemas are fetched too seldom to keep a connection for.
     async fn get(&self, path: &str) -> Result<HttpResponse, String> {
         let request = HttpRequest { request: &Request::new("GET", path, None), accept: &[404], idempotency_key: None };
-        self.remote.client().send(request).await.map_err(|error| error.to_string())
+        self.remote.one_off_client().send(request).await.map_err(|error| error.to_string())
     }
 }
