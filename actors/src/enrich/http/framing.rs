@@ -1,18 +1,27 @@
-//! Finds where an HTTP/1.1 reply ends, by the rules of RFC 9112, section 6. It does no I/O.
+//! Reads an HTTP/1.1 reply with awc's codec, and decides whether its connection can be used again. It does no I/O.
 //!
 //! A mistake here would give the rest of one reply to the next request. So whatever is ambiguous is an error, or
 //! ends the connection.
 
-use std::mem::{self, MaybeUninit};
+use std::mem;
 
-use bytes::{Buf, Bytes, BytesMut};
-use httparse::{Header, ParserConfig, Status};
+use actix_codec::Decoder;
+use actix_http::h1::{ClientCodec, ClientPayloadCodec, MessageType};
+use actix_http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
+use actix_http::{ConnectionType, ResponseHead, ServiceConfig, Version};
+use bytes::{Bytes, BytesMut};
+use httparse::Status;
 
 use super::message::{Head, Reply};
+use super::untidy;
 
-/// For a head, a chunk's size line or a trailer.
+/// For a head or a chunk's size line.
 const MAX_HEAD_BYTES: usize = 128 << 10;
-const MAX_HEADERS: usize = 256;
+
+thread_local! {
+    /// Each one starts a task, so a thread's codecs share it. The thread must run an actix system.
+    static CONFIG: ServiceConfig = ServiceConfig::default();
+}
 
 /// Why the bytes are not a reply. It completes the sentence "the reply ...".
 pub(super) type Malformed = &'static str;
@@ -30,7 +39,10 @@ pub(super) struct ReplyParser {
     state: State,
     head: Head,
     keep_alive: bool,
-    chunks: BytesMut,
+    /// `None` unless a body follows the head.
+    codec: Option<ClientPayloadCodec>,
+    /// What has come of a body that states no length.
+    pieces: BytesMut,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -39,11 +51,8 @@ enum State {
     NoBody,
     Length(usize),
     UntilClose,
-    ChunkSize,
-    /// With the bytes of the chunk that are still to come.
-    Chunk(usize),
-    ChunkEnd,
-    Trailers,
+    /// With the length that the body will have when the next chunk's size is due, if one is.
+    Chunks(Option<usize>),
 }
 
 impl ReplyParser {
@@ -54,7 +63,8 @@ impl ReplyParser {
             state: State::Head,
             head: Head::default(),
             keep_alive: false,
-            chunks: BytesMut::new(),
+            codec: None,
+            pieces: BytesMut::new(),
         }
     }
 
@@ -62,11 +72,12 @@ impl ReplyParser {
     pub fn advance(&mut self, buffer: &mut BytesMut) -> Result<Option<Finished>, Malformed> {
         loop {
             match self.state {
-                State::Head => {
-                    if !self.read_head(buffer)? {
-                        return wait_for_more(buffer);
-                    }
-                }
+                State::Head => match decode_head(buffer)? {
+                    Some((head, _)) if head.status == 101 => return Err("switches to another protocol"),
+                    Some((head, _)) if head.status.is_informational() => {}
+                    Some((head, codec)) => self.begin_body(&head, codec),
+                    None => return wait_for_more(buffer),
+                },
                 State::NoBody => return Ok(Some(self.finish(Some(Bytes::new()), buffer))),
                 State::Length(length) if length > self.max_body_bytes => return Ok(Some(self.finish(None, buffer))),
                 State::Length(length) if length > buffer.len() => {
@@ -74,46 +85,36 @@ impl ReplyParser {
                     buffer.reserve(length - buffer.len() + 16);
                     return Ok(None);
                 }
-                State::Length(length) => {
-                    let body = buffer.split_to(length).freeze();
+                State::Length(_) => {
+                    let body = self.decode_piece(buffer)?.flatten().unwrap_or_default();
                     // JSON that was cut short fails to parse, but other text would pass for the answer.
                     if !self.head.is_json && !buffer.trim_ascii().is_empty() && !buffer.starts_with(b"HTTP/") {
                         return Err("is longer than its Content-Length");
                     }
                     return Ok(Some(self.finish(Some(body), buffer)));
                 }
-                State::UntilClose if buffer.len() > self.max_body_bytes => return Ok(Some(self.finish(None, buffer))),
-                State::UntilClose => return Ok(None),
-                State::ChunkSize => match httparse::parse_chunk_size(buffer) {
-                    Ok(Status::Complete((used, size))) if buffer[0].is_ascii_hexdigit() => {
-                        if size > (self.max_body_bytes - self.chunks.len()) as u64 {
+                // The codec keeps a chunk's size to itself, so this looks ahead, to refuse one that is too large.
+                State::Chunks(Some(read)) if read == self.pieces.len() => {
+                    let line = buffer.get(if read == 0 { 0 } else { "\r\n".len() }..).unwrap_or_default();
+                    self.state = match httparse::parse_chunk_size(line) {
+                        Ok(Status::Partial) => return wait_for_more(buffer),
+                        Ok(Status::Complete((_, size))) if size > (self.max_body_bytes - read) as u64 => {
                             return Ok(Some(self.finish(None, buffer)));
                         }
-                        buffer.advance(used);
-                        self.state = if size == 0 { State::Trailers } else { State::Chunk(size as usize) };
-                    }
-                    Ok(Status::Partial) => return wait_for_more(buffer),
-                    _ => return Err("has a chunk without a size"),
-                },
-                State::Chunk(_) if buffer.is_empty() => return Ok(None),
-                State::Chunk(left) => {
-                    let arrived = left.min(buffer.len());
-                    self.chunks.extend_from_slice(&buffer[..arrived]);
-                    buffer.advance(arrived);
-                    self.state = if arrived == left { State::ChunkEnd } else { State::Chunk(left - arrived) };
+                        Ok(Status::Complete((_, size @ 1..))) => State::Chunks(Some(read + size as usize)),
+                        _ => State::Chunks(None),
+                    };
                 }
-                State::ChunkEnd => match take_line(buffer) {
-                    Some(Line::Empty) => self.state = State::ChunkSize,
-                    Some(Line::Text) => return Err("has a chunk of another size than it states"),
-                    None => return wait_for_more(buffer),
-                },
-                State::Trailers => match take_line(buffer) {
-                    Some(Line::Empty) => {
-                        let body = mem::take(&mut self.chunks).freeze();
+                State::Chunks(_) | State::UntilClose => match self.decode_piece(buffer)? {
+                    Some(Some(piece)) if piece.len() > self.max_body_bytes - self.pieces.len() => {
+                        return Ok(Some(self.finish(None, buffer)));
+                    }
+                    Some(Some(piece)) => self.pieces.extend_from_slice(&piece),
+                    Some(None) => {
+                        let body = mem::take(&mut self.pieces).freeze();
                         return Ok(Some(self.finish(Some(body), buffer)));
                     }
-                    Some(Line::Text) => {}
-                    None => return wait_for_more(buffer),
+                    None => return Ok(None),
                 },
             }
         }
@@ -126,7 +127,8 @@ impl ReplyParser {
 
     /// The server has closed the connection, which ends only a reply that stated no length.
     pub fn end_of_input(&mut self, buffer: &mut BytesMut) -> Option<Reply> {
-        (self.state == State::UntilClose).then(|| self.finish(Some(buffer.split().freeze()), buffer).reply)
+        let body = mem::take(&mut self.pieces).freeze();
+        (self.state == State::UntilClose).then(|| self.finish(Some(body), buffer).reply)
     }
 
     fn finish(&mut self, body: Option<Bytes>, rest: &BytesMut) -> Finished {
@@ -134,86 +136,60 @@ impl ReplyParser {
         Finished { reply: Reply { head: mem::take(&mut self.head), body }, keep_alive }
     }
 
-    /// Takes one head from `buffer`, if it holds a whole one. After an interim reply's, the state stays as it is.
-    fn read_head(&mut self, buffer: &mut BytesMut) -> Result<bool, Malformed> {
-        let mut headers = [const { MaybeUninit::uninit() }; MAX_HEADERS];
-        let mut parsed = httparse::Response::new(&mut []);
-        let status = ParserConfig::default()
-            .allow_obsolete_multiline_headers_in_responses(true)
-            .allow_spaces_after_header_name_in_responses(true)
-            .parse_response_with_uninit_headers(&mut parsed, buffer, &mut headers);
-        let Status::Complete(used) = status.map_err(|_| "is not HTTP/1.1")? else { return Ok(false) };
-        match parsed.code.unwrap_or_default() {
-            101 => return Err("switches to another protocol"),
-            100..200 => {}
-            status => self.begin_body(status, parsed.version == Some(1), parsed.headers)?,
-        }
-        buffer.advance(used);
-        Ok(true)
-    }
+    fn begin_body(&mut self, head: &ResponseHead, codec: ClientCodec) {
+        self.head = Head::new(head.status.as_u16());
+        head.headers.iter().for_each(|(name, value)| self.head.note_header(name.as_str(), value.as_bytes()));
+        // The codec has checked both headers.
+        let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).map(str::trim);
+        let length = text(CONTENT_LENGTH).map(|digits| digits.parse().unwrap_or(usize::MAX));
+        let is_chunked = text(TRANSFER_ENCODING).is_some_and(|coding| coding.eq_ignore_ascii_case("chunked"));
 
-    fn begin_body(&mut self, status: u16, is_version_1_1: bool, headers: &[Header<'_>]) -> Result<(), Malformed> {
-        self.head = Head::new(status);
-        let (mut length, mut is_chunked, mut asks_to_keep, mut asks_to_close) = (None, false, false, false);
-        for Header { name, value } in headers {
-            let items = value.split(|&byte| byte == b',').map(<[u8]>::trim_ascii);
-            if name.eq_ignore_ascii_case("content-length") {
-                for item in items {
-                    let stated = parse_length(item).ok_or("has a Content-Length that is no number")?;
-                    if length.replace(stated).is_some_and(|earlier| earlier != stated) {
-                        return Err("states two lengths");
-                    }
-                }
-            } else if name.eq_ignore_ascii_case("transfer-encoding") {
-                for item in items.filter(|item| !item.eq_ignore_ascii_case(b"identity")) {
-                    if !item.eq_ignore_ascii_case(b"chunked") {
-                        return Err("has a Transfer-Encoding other than chunked");
-                    }
-                    is_chunked = true;
-                }
-            } else if name.eq_ignore_ascii_case("connection") {
-                for item in items {
-                    asks_to_keep |= item.eq_ignore_ascii_case(b"keep-alive");
-                    asks_to_close |= item.eq_ignore_ascii_case(b"close");
-                }
-            } else {
-                self.head.note_header(name, value);
-            }
-        }
-        self.keep_alive = (is_version_1_1 || asks_to_keep) && !asks_to_close;
-        self.state = if self.is_for_head_request || matches!(status, 204 | 304) {
+        self.keep_alive = head.connection_type() != ConnectionType::Close;
+        self.state = if self.is_for_head_request || matches!(self.head.status, 204 | 304) {
             // A server that announces a body here may well send it.
             self.keep_alive &= !is_chunked && length.unwrap_or(0) == 0;
             State::NoBody
         } else if is_chunked {
             self.keep_alive &= length.is_none();
-            State::ChunkSize
+            State::Chunks(Some(0))
         } else {
             self.keep_alive &= length.is_some();
             length.map_or(State::UntilClose, State::Length)
         };
-        Ok(())
+        self.codec = (codec.message_type() != MessageType::None).then(|| codec.into_payload_codec());
+    }
+
+    /// `None` means that more must be read, and `Some(None)` that the body has ended.
+    fn decode_piece(&mut self, buffer: &mut BytesMut) -> Result<Option<Option<Bytes>>, Malformed> {
+        let Some(codec) = &mut self.codec else { return Ok(Some(None)) };
+        codec.decode(buffer).map_err(|error| match error.to_string() {
+            text if text.contains("chunk body") => "has a chunk of another size than it states",
+            text if text.contains("chunk size") => "has a chunk without a size",
+            _ => "has a malformed chunk or trailer",
+        })
     }
 }
 
-fn parse_length(digits: &[u8]) -> Option<usize> {
-    if digits.first()?.is_ascii_digit() { str::from_utf8(digits).ok()?.parse().ok() } else { None }
+/// Takes one head from `buffer`, if it holds a whole one. The codec that read it knows how to read the body.
+fn decode_head(buffer: &mut BytesMut) -> Result<Option<(ResponseHead, ClientCodec)>, Malformed> {
+    let decode = |buffer: &mut BytesMut| {
+        let mut codec = ClientCodec::new(CONFIG.with(Clone::clone));
+        codec.decode(buffer).map(|head| head.map(|head| (head, codec)))
+    };
+    // The codec uses up a head even as it refuses it.
+    let received = buffer.clone();
+    match decode(buffer) {
+        // It would pass the chunks' sizes on as a part of the body.
+        Ok(Some((head, _))) if head.version == Version::HTTP_10 && head.headers.contains_key(TRANSFER_ENCODING) => {}
+        Ok(decoded) => return Ok(decoded),
+        Err(_) => {}
+    }
+    *buffer = received;
+    if untidy::rewrite_head(buffer)? { decode(buffer).map_err(|_| "is not HTTP/1.1") } else { Ok(None) }
 }
 
 fn wait_for_more(buffer: &BytesMut) -> Result<Option<Finished>, Malformed> {
     if buffer.len() > MAX_HEAD_BYTES { Err("has more than 128 KiB of headers") } else { Ok(None) }
-}
-
-enum Line {
-    Empty,
-    Text,
-}
-
-fn take_line(buffer: &mut BytesMut) -> Option<Line> {
-    let end = memchr::memchr(b'\n', buffer)?;
-    let line = if matches!(&buffer[..end], b"" | b"\r") { Line::Empty } else { Line::Text };
-    buffer.advance(end + 1);
-    Some(line)
 }
 
 #[cfg(test)]
@@ -232,8 +208,8 @@ mod tests {
         parser.end_of_input(&mut buffer).map(|reply| (reply.body, false)).ok_or("is cut short")
     }
 
-    #[test]
-    fn every_framing_is_read_however_it_is_split() {
+    #[actix::test]
+    async fn every_framing_is_read_however_it_is_split() {
         for (method, reply, body, keep_alive) in [
             ("GET", "HTTP/1.1 200 OK|Content-Length: 2||ok", Some("ok"), true),
             (
@@ -245,6 +221,10 @@ mod tests {
             ("GET", "HTTP/1.1 200 OK|Transfer-Encoding: Chunked||1;x=y|o|01|k|0|Sum: 1||", Some("ok"), true),
             ("GET", "HTTP/1.1 200 OK|Transfer-Encoding: chunked|Content-Length: 1||2|ok|0||", Some("ok"), false),
             ("GET", "HTTP/1.1 200 OK||ok", Some("ok"), false),
+            ("GET", "HTTP/1.0 200 OK|Transfer-Encoding: chunked||2|ok|0||", Some("ok"), false),
+            ("GET", "HTTP/1.1 200 OK|Content-Length: 2|X: a| b|Content-Length: 2||ok", Some("ok"), true),
+            ("GET", &format!("HTTP/1.1 200 OK|{}Content-Length: 2||ok", "X:|".repeat(100)), Some("ok"), true),
+            ("GET", "HTTP/1.1 200 OK|Connection: Upgrade|Content-Length: 0||", Some(""), true),
             ("GET", "HTTP/1.0 200 OK|Content-Length: 2||ok", Some("ok"), false),
             ("GET", "HTTP/1.0 200 OK|Connection: Keep-Alive|Content-Length: 2||ok", Some("ok"), true),
             ("GET", "HTTP/1.1 200 OK|Connection: a, close|Content-Length: 2||ok", Some("ok"), false),
@@ -261,8 +241,8 @@ mod tests {
         }
     }
 
-    #[test]
-    fn an_ambiguous_reply_is_an_error() {
+    #[actix::test]
+    async fn an_ambiguous_reply_is_an_error() {
         for (reply, says) in [
             ("HTTP/1.1 101 Switching||", "another protocol"),
             ("SSH-2.0|", "not HTTP"),

@@ -18,7 +18,8 @@ use crate::port::TransportError;
 /// A body up to this size is copied behind its head, so that both take one system call. Buffers that grow past it
 /// are not kept.
 const SMALL_BYTES: usize = 16 << 10;
-const MIN_READ_BYTES: usize = 2 << 10;
+/// The codec grows a buffer to 32 KiB once less than 2 KiB of it is left. With this much room, small replies never do.
+const MIN_READ_BYTES: usize = 3 << 10;
 
 pub(super) struct Connection {
     socket: Box<dyn Io>,

@@ -53,6 +53,9 @@ enum Compression {
 }
 
 impl Head {
+    /// All that [`Self::note_header`] looks at.
+    pub const HEADERS: [&str; 3] = ["content-type", "content-encoding", "retry-after"];
+
     pub fn new(status: u16) -> Self {
         Self { status, ..Self::default() }
     }

@@ -4,9 +4,11 @@
 //! and `http2` speak the protocols, and `dial` opens sockets. Requests that are not calls go through awc, by way of
 //! `one_off` or `awc_client`.
 //!
-//! HTTP/1.1 calls do not use awc's pool, because awc takes an interim reply for the final one. HTTP/2 calls use h2
-//! directly, because awc cuts off the calls in flight after a GOAWAY, and cannot ping a silent connection. Calls open
-//! their own TLS too, because awc's connector keeps any HTTP/2 connection to itself and does not tell which it gave.
+//! HTTP/1.1 calls read their replies with awc's codec but without its pool, because awc takes an interim reply for the
+//! final one. They write their own requests, because the codec would reorder the headers and change their case.
+//!
+//! HTTP/2 calls use h2 directly, because awc cuts off the calls in flight after a GOAWAY, and cannot ping a silent
+//! connection. Calls open their own TLS too, because awc's connector does not hand over a socket that speaks HTTP/2.
 
 mod awc_client;
 mod dial;
@@ -22,6 +24,7 @@ mod pool;
 mod proxy;
 mod remote;
 mod tls;
+mod untidy;
 
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
