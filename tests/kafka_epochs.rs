@@ -15,6 +15,7 @@ use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc::Receiver;
 
 use crate::support::broker::Broker;
+use crate::support::colors::Colors;
 use crate::support::topic::{Topic, brokers};
 use crate::support::{eventually_eq, unique, wait_for};
 
@@ -79,6 +80,29 @@ fn a_log_that_lost_its_tail_and_grew_again_is_found_out() {
     }
     topic.expire();
     assert_eq!(truncations(2, before), Offsets::new(), "retention is no truncation");
+}
+
+#[test]
+fn a_pipeline_reads_the_offsets_that_were_reused_while_it_was_down() {
+    let (system, mut broker) = (actix::System::new(), Broker::start());
+    let mut colors = Colors::waiting_at(&broker.address, 1);
+    colors.config.remove("control");
+    let segment = data_directory(&system, &broker).join(format!("{}-0/00000000000000000000.log", colors.topic.name));
+    colors.send("kept", 3);
+    let kept_bytes = fs::metadata(&segment).unwrap().len();
+    colors.send("lost", 3);
+    let mut before = colors.start();
+    eventually_eq(|| before.partitions("offset"), [Some(2)]);
+    before.stop();
+
+    broker.kill();
+    File::options().write(true).open(&segment).unwrap().set_len(kept_bytes).unwrap();
+    broker.restart();
+    colors.topic.produce_with(&[]);
+    ["reused", "later"].iter().for_each(|color| colors.send(color, 3));
+    let after = colors.start();
+    after.wait_for_log("lost its tail: offset 2 went back to 1");
+    eventually_eq(|| colors.stored("reused"), "9 True");
 }
 
 #[test]

@@ -126,6 +126,20 @@ fn a_standby_takes_over() {
 }
 
 #[test]
+fn a_tombstone_finds_its_keys_in_every_partition_of_the_shuffle() {
+    let colors = pipeline("repartition", "classic", 1);
+    let (one, other) = (colors.start(), colors.start());
+    wait_until_shared(&one, &other, 12);
+    let records: Vec<_> = (0..KEYS).map(|key| record(&format!("k{key}"), 3)).collect();
+    colors.topic.send_all(records.iter().map(|record| colors.topic.record().key(r#"{"id":1}"#).payload(record)));
+    colors.send("bystander", 3);
+    expect_round(&colors, "9 True");
+    colors.topic.send_all([colors.topic.record().key(r#"{"id":1}"#)]);
+    expect_round(&colors, "- -");
+    eventually_eq(|| (one.count("cleared") + other.count("cleared"), colors.stored("bystander")), (1, "9 True".into()));
+}
+
+#[test]
 fn a_repeated_shuffle_changes_nothing() {
     let mut colors = pipeline("repartition", "classic", 2);
     let (mut one, mut other) = (colors.start(), colors.start());

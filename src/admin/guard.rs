@@ -35,7 +35,9 @@ fn check_token(
 ) -> Result<Access, Failure> {
     let given = authorization.and_then(|value| value.split_once(' '));
     let given = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, given)| given.trim());
-    let is = |secret: &Secret| given.is_some_and(|given| given.as_bytes().ct_eq(secret.expose().as_bytes()).into());
+    let is = |secret: &Secret| {
+        given.is_some_and(|given| given.as_bytes().ct_eq(secret.current().expose().as_bytes()).into())
+    };
     match (is(token), read_token.is_some_and(is), access) {
         (true, _, _) => Ok(Access::Write),
         (_, true, Access::Read) => Ok(Access::Read),

@@ -81,13 +81,14 @@ async fn start(config: &Config, blockers: &Blockers) -> Result<Pipeline> {
             blockers.log();
         }
     };
+    // Before the store is opened, since an earlier release cannot go on once that has switched its format.
+    #[cfg(feature = "google")]
+    crate::connector::probe::tables(config).await.context("refusing to start")?;
     let mut settings = config.settings();
     let store = tokio::select! {
         opened = open_store(config, &mut settings, blockers) => opened?,
         never = log_blockers => never,
     };
-    #[cfg(feature = "google")]
-    crate::connector::probe::tables(config).await.context("refusing to start")?;
 
     let mut ports = wire::ports(config, store, blockers).map_err(|invalid| config.locate(invalid))?;
     if config.sections.source.is_file() {

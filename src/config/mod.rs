@@ -68,11 +68,10 @@ impl Config {
         self.lines.locate(&self.substitutions.redact(invalid))
     }
 
-    /// Knows what references put into the endpoints and Redis, for text that may quote a successful reply or a server.
+    /// Knows what references put into the endpoints, for text that may quote a successful reply.
     pub fn redactor(&self) -> Redactor {
         let (mut redactor, mut endpoints) = (Redactor::default(), self.sections.endpoints.clone());
-        let redis = self.sections.redis.iter().map(|redis| &redis.url);
-        for secret in endpoints.values_mut().flat_map(Endpoint::secrets_mut).map(|secret| &*secret).chain(redis) {
+        for secret in endpoints.values_mut().flat_map(Endpoint::secrets_mut) {
             redactor.add_references(secret);
             redactor.add_references(&secret.current());
         }

@@ -100,6 +100,8 @@ pub enum SourceSection {
         key: Option<String>,
         /// An expression: a number or a time that orders a key's records. Default: offsets and timestamps.
         version: Option<String>,
+        #[serde(default)]
+        format: Format,
         envelope: Option<Envelope>,
     },
 }
@@ -243,9 +245,7 @@ impl SourceSection {
             Self::PubSub { format, envelope, schema_registry, .. } => {
                 FormatSettings { format, envelope, schema_registry }
             }
-            Self::File { envelope, .. } => {
-                FormatSettings { format: Format::default(), envelope, schema_registry: None }
-            }
+            Self::File { format, envelope, .. } => FormatSettings { format, envelope, schema_registry: None },
         }
     }
 

@@ -49,7 +49,7 @@ pub fn source(sections: &Sections, scale: Scale, blockers: &Blockers) -> Result<
             let settings = PubSubSettings { project, subscription, endpoint };
             Arc::new(PubSubSource::new(&settings, &sections.limits, blockers.clone()))
         }
-        SourceSection::File { path, .. } => Arc::new(FileSource::new(path)),
+        SourceSection::File { path, format, .. } => Arc::new(FileSource::new(path).in_format(format)),
     };
     Ok(decoder.into_iter().fold(source, decoded))
 }

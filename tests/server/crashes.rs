@@ -220,3 +220,24 @@ fn a_connection_that_is_closed_as_it_is_reused_kills_nothing() {
     assert_eq!(sluicebox.count("dead"), 0, "{:?}", sluicebox.dead_letters());
     assert!(hang_ups.load(Ordering::Relaxed) > 0);
 }
+
+#[test]
+fn a_new_process_says_so_when_redis_has_gone_back_and_a_replay_is_no_warning() {
+    let mut colors = Colors::enabled(1);
+    let mut first = colors.start();
+    colors.send("red", 3);
+    eventually_eq(|| first.partitions("offset"), [Some(1)]);
+    assert_eq!(first.call("POST", "/replay", r#"{"from": "earliest"}"#).status / 100, 2);
+    eventually_eq(|| (first.count("unchanged"), first.partitions("offset")), (1, vec![Some(1)]));
+    assert!(!first.stderr().contains("WARN"), "{}", first.stderr());
+    colors.redis.save();
+    colors.send("red", 7);
+    eventually_eq(|| colors.stored("red"), "49 True");
+    first.stop();
+
+    colors.redis.restart();
+    colors.expire_lease();
+    let second = colors.start();
+    second.wait_for_log("Redis has gone back in time: partition 0 is at offset 1 there, and was at 2");
+    eventually_eq(|| colors.stored("red"), "49 True");
+}

@@ -95,3 +95,10 @@ fn a_file_that_is_not_made_of_lines_gets_one_error_with_the_way_out() {
         assert_eq!(run(format!("{bad}\n{{\"id\":2}}\n").as_bytes()).printed(), [json!({"id": 2})]);
     }
 }
+
+#[test]
+fn a_file_of_plain_text_gives_a_record_for_each_line() {
+    let config = "name = 't'\nsource = { type = 'file', path = 'log', format = 'text' }\nsinks = [{ type = 'stdout' }]";
+    let printed = Launch::run(config).file("log", "\u{feff}[started] \r\n").exits(0).printed();
+    assert_eq!(printed, [serde_json::json!({"text": "[started] "})]);
+}

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::endpoints::{connect, pipeline, reply_to};
 use crate::support::api::{Answer, Api};
+use crate::support::redis::Redis;
 use crate::support::sluicebox::Launch;
 use crate::support::{ClosedPort, eventually, eventually_eq};
 
@@ -53,7 +54,7 @@ fn an_address_from_a_variable_is_named_by_its_reference() {
     let config = pipeline("http://${ADDRESS}", "").replace("{ type = 'file', path = '-', key = 'record.id' }", source);
     let said = connect(&config).env("ADDRESS", &closed.address()).env("REDIS", &redis.address()).exits(1).stdout();
     assert!(said.contains("cannot reach ${ADDRESS}") && said.contains("cannot reach Kafka at ${ADDRESS}"), "{said}");
-    assert!(!said.contains(&closed.address()), "{said}");
+    assert!(!said.contains(&closed.address()) && !said.contains(&redis.address()), "{said}");
 }
 
 #[test]
@@ -63,6 +64,7 @@ fn a_secrets_file_is_read_again_when_it_changes() {
     let (sluicebox, mut ids) = (Launch::run(&config).file("key", "first\n").start().ready(), 1..);
     let mut used = || reply_to(&sluicebox, ids.next().unwrap());
     assert_eq!(used(), "Bearer first");
+    assert_eq!(sluicebox.get("/keys/1")["calls"]["reply"]["result"], "Bearer ${file:key}");
     fs::write(sluicebox.path("key"), "second\n").unwrap();
     eventually_eq(&mut used, "Bearer second");
 
@@ -77,4 +79,23 @@ fn a_secrets_file_is_read_again_when_it_changes() {
     fs::write(sluicebox.path("key"), "two\nlines").unwrap();
     eventually("the bad file is named", || used() == "welcome" && sluicebox.stderr().contains("old text stays in use"));
     assert_eq!(sluicebox.status()["calls"]["reply"]["failed"], 0);
+}
+
+#[test]
+fn redis_and_admin_credentials_rotate_without_a_restart() {
+    let (api, redis) = (Api::start(|_| Answer::text("hello")), Redis::start());
+    redis.run(&["ACL", "SETUSER", "app", "on", ">first", "~*", "+@all"]);
+    let url = redis.url().replace("redis://", "redis://app:${file:password}@");
+    let config = format!("redis.url = '{url}'\nadmin.token = '${{file:token}}'\n{}", pipeline(&api.url, ""));
+    let sluicebox = Launch::run(&config).file("password", "first").file("token", "old-token").start();
+    assert_eq!(reply_to(&sluicebox, 1), "hello");
+
+    fs::write(sluicebox.path("password"), "second").unwrap();
+    redis.run(&["ACL", "SETUSER", "app", "resetpass", ">second"]);
+    redis.run(&["CLIENT", "KILL", "USER", "app"]);
+    assert_eq!(reply_to(&sluicebox, 2), "hello");
+
+    fs::write(sluicebox.path("token"), "new-token").unwrap();
+    let status = |token| sluicebox.call_with("GET", "/status", &[("authorization", token)], "").status;
+    assert_eq!(["Bearer old-token", "Bearer new-token"].map(status), [401, 200]);
 }

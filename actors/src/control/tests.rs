@@ -171,8 +171,10 @@ fn live_rules_stay_until_the_file_changes_and_roll_back() {
 #[test]
 fn a_size_in_the_file_does_not_make_it_look_changed() {
     run(async {
-        let (store, file) =
-            (MemoryStore::default(), "calls.a = { endpoint = 'api', body = '1', batch.max_bytes = '1 MB' }");
+        let (store, file) = (
+            MemoryStore::default(),
+            "coalesce = true\ncalls.a = { endpoint = 'api', body = '1', batch.max_bytes = '1 MB' }",
+        );
         Instance::start(&store, file, &[]).ask(filter("true")).await.unwrap();
         assert_eq!(Instance::start(&store, file, &[]).rules().await, (2, Some("true".into())));
     });

@@ -124,7 +124,10 @@ impl InFlight {
                 finished.extend((from < end).then_some(from..end));
                 from = end + 1;
             }
-            (partition, Progress { finished, skipped: self.skipped.remove(&partition).unwrap_or_default() })
+            (
+                partition,
+                Progress { finished, skipped: self.skipped.remove(&partition).unwrap_or_default(), leader_epoch: None },
+            )
         });
         progress.collect()
     }

@@ -20,6 +20,9 @@ pub struct Position {
     pub skipped: RangeSet<Offset>,
     /// Below this offset, records are read again on purpose.
     pub replay_end: Offset,
+    /// The latest leader epoch that was read. It shows a log that was cut and has grown again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leader_epoch: Option<i32>,
 }
 
 impl Position {
@@ -61,6 +64,9 @@ impl Position {
                 }
             }
         }
+        if grew {
+            self.leader_epoch = self.leader_epoch.max(progress.leader_epoch);
+        }
         grew
     }
 
@@ -88,6 +94,7 @@ impl Position {
             let was = self.end();
             self.replay_from(held.end);
             self.replay_end = 0;
+            self.leader_epoch = None;
             self.truncations += 1;
             self.finish(0..held.start);
             return Some(OffsetReset::Truncated { from: was, to: held.end });
@@ -104,6 +111,7 @@ impl Position {
 pub struct Progress {
     pub finished: Vec<Range<Offset>>,
     pub skipped: Vec<Range<Offset>>,
+    pub leader_epoch: Option<i32>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -120,7 +128,7 @@ mod tests {
 
     fn position(finished: &[Range<Offset>], skipped: &[Range<Offset>]) -> Position {
         let mut position = Position::starting_at(7, 0);
-        position.absorb(&Progress { finished: finished.to_vec(), skipped: skipped.to_vec() });
+        position.absorb(&Progress { finished: finished.to_vec(), skipped: skipped.to_vec(), leader_epoch: None });
         position
     }
 
@@ -128,7 +136,7 @@ mod tests {
     fn a_hole_holds_the_offset_but_not_what_is_finished_above_it() {
         let mut position = position(&[0..10, 11..14], &[]);
         assert_eq!((position.offset(), position.end()), (10, 14));
-        assert!(!position.absorb(&Progress { finished: vec![12..14], skipped: vec![] }));
+        assert!(!position.absorb(&Progress { finished: vec![12..14], ..Progress::default() }));
         position.finish(10..11);
         assert_eq!(position.offset(), 14);
     }

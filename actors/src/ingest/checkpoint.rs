@@ -76,7 +76,10 @@ impl Session {
     /// The progress is noted before the keys save, so the stored position never runs ahead of the stored state.
     pub fn begin_checkpoint(&mut self) {
         self.save_repeats();
-        let progress = self.in_flight.progress();
+        let mut progress = self.in_flight.progress();
+        for (&partition, progress) in &mut progress {
+            progress.leader_epoch = self.services.source.leader_epoch(partition);
+        }
         for (partition, progress) in progress.iter().filter(|(_, progress)| !progress.skipped.is_empty()) {
             let ranges: Vec<String> =
                 progress.skipped.iter().map(|range| format!("{} to {}", range.start, range.end - 1)).collect();

@@ -103,6 +103,8 @@ pub struct Ingest {
     is_confirming: bool,
     /// Delays before the next session, which grow while sessions keep being cut short.
     delays: Option<Box<dyn Iterator<Item = Duration>>>,
+    /// Why the last session was dropped. Only the next one can tell whether that was a fault.
+    cut_short: Option<&'static str>,
     opened: Instant,
     reporting: Reporting,
 }
@@ -149,6 +151,7 @@ impl Ingest {
             is_stopping: false,
             is_confirming: false,
             delays: None,
+            cut_short: None,
             opened: Instant::now(),
             reporting: Reporting::default(),
         }
@@ -187,6 +190,10 @@ impl Ingest {
             ownership::take(&services, topic_id, &partitions, has_run).await
         };
         self.opening = Some(ctx.spawn(take.into_actor(self).map(move |ownership, ingest, ctx| {
+            let is_replaying = ownership.positions.values().any(|position| position.offset() < position.replay_end);
+            if let Some(why) = ingest.cut_short.take().filter(|_| !is_replaying) {
+                tracing::warn!("{why}; going on from what Redis holds");
+            }
             if ownership.stores_positions {
                 let offsets = ownership
                     .positions
@@ -260,12 +267,12 @@ impl Ingest {
     }
 
     /// Drops the session with all its unfinished work, which the source will deliver again.
-    fn start_over(&mut self, why: &str, ctx: &mut Context<Self>) {
+    fn start_over(&mut self, why: &'static str, ctx: &mut Context<Self>) {
         self.close(ctx);
         if self.services.source.kind() == SourceKind::Finite {
             return self.end(Err(format!("{why}, and the input cannot be read again")));
         }
-        tracing::warn!("{why}; going on from what Redis holds");
+        self.cut_short = Some(why);
         // A former owner needs a moment to learn that it is one, and must not fight the new one meanwhile.
         self.delays.take_if(|_| self.opened.elapsed() > 10 * TICK);
         let delay = self.delays.get_or_insert_with(|| Box::new(backoff(2 * TICK).skip(1))).next();
@@ -308,7 +315,7 @@ impl Handler<CommitAck> for Ingest {
         let Some(session) = self.session.as_mut().filter(|session| session.id == ack.session) else { return };
         if ack.is_fenced {
             self.services.metrics.fenced.inc();
-            let why = "Redis refused a commit: a replay was asked for, another owner wrote, or it lost its tail";
+            let why = "Redis refused a commit: another owner wrote, or it lost its tail";
             return self.start_over(why, ctx);
         }
         ack.rejected.into_iter().for_each(|key| session.roll_back(key));

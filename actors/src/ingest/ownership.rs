@@ -96,7 +96,19 @@ async fn try_take(
     let seized = seize(partitions);
     store.commit(&seized).await?;
     let mut stored = store.positions().await?;
-    let (earliest, latest) = (source.locate(OffsetSpec::Earliest).await?, source.locate(OffsetSpec::Latest).await?);
+    let earliest = source.locate(OffsetSpec::Earliest).await?;
+    let mut latest = source.locate(OffsetSpec::Latest).await?;
+    let ours = || {
+        let positions =
+            partitions.iter().filter_map(|partition| Some((*partition, stored.get(partition)?.1.as_ref()?)));
+        positions.filter(|(_, position)| position.topic_id == topic_id)
+    };
+    // A log that was cut and has grown again is trusted only up to the cut.
+    let read = ours().filter_map(|(partition, position)| Some((partition, (position.end(), position.leader_epoch?))));
+    latest.extend(source.truncations(read.collect()).await?);
+    if !has_run {
+        warn_if_behind(ours(), &source.locate(OffsetSpec::Committed).await?);
+    }
     if stored.values().all(|(_, position)| position.is_none()) {
         return Ok(Err(Obstacle::Race));
     }
@@ -114,6 +126,23 @@ async fn try_take(
     let taken = applied(store.commit(&transaction).await?);
     resets.into_iter().filter(|_| taken.is_ok()).for_each(|(partition, reset)| report(services, partition, reset));
     Ok(taken.map(|()| ownership))
+}
+
+/// The consumer group's offsets follow those in the store, so they are ahead only if the store has gone back in time. A
+/// running instance puts the gate and the rules back by itself, but a new process knows nothing of them.
+fn warn_if_behind<'a>(mut positions: impl Iterator<Item = (Partition, &'a Position)>, committed: &Offsets) {
+    let is_behind = |(partition, position): &(Partition, &Position)| {
+        committed.get(partition).is_some_and(|&offset| offset > position.end().max(position.replay_end))
+    };
+    if let Some((partition, position)) = positions.find(is_behind) {
+        tracing::warn!(
+            "Redis has gone back in time: partition {partition} is at offset {} there, and was at {}. The records are read \
+            again, but what was done through the admin API since then is lost: check the gate and the rules, and repeat \
+            any erasures",
+            position.offset(),
+            committed[&partition]
+        );
+    }
 }
 
 fn applied(committed: Committed) -> Result<(), Obstacle> {

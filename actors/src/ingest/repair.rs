@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
 
 use super::Ingest;
 use crate::port::{DeadLetter, KeyCommit, KeyName, Offset, Partition, PortResult, Transaction};
@@ -16,6 +17,8 @@ use crate::state::effects::{Admission, Event};
 const POLL: Duration = Duration::from_millis(250);
 /// While repairs are under way, more may be queued behind them.
 const BUSY_POLL: Duration = Duration::from_millis(50);
+/// How long a redrive waits for its schema.
+const DECODING: Duration = Duration::from_secs(2);
 /// Redrives under way at once. As many other repairs may pass them.
 const MAX_REPAIRS: usize = 1000;
 
@@ -76,7 +79,13 @@ async fn fetch(
             }
             Ok(Task::Redrive(_)) if room == 0 || under_way.len() + fetched.len() >= MAX_REPAIRS => {}
             Ok(Task::Redrive(entry)) => match services.store.dead_letter(&entry).await? {
-                Some(letter) => {
+                Some(mut letter) => {
+                    // While a schema registry is down the redrives stay queued, and the other repairs go on.
+                    let Ok(message) = timeout(DECODING, services.source.decode_again(letter.message)).await else {
+                        room = 0;
+                        continue;
+                    };
+                    letter.message = message;
                     room = room.saturating_sub(letter.message.size_bytes() as u64);
                     fetched.push((text, Fetched::Redrive(Box::new(letter))));
                 }
@@ -102,7 +111,7 @@ impl Ingest {
         let under_way: Vec<_> = session.repairs.clone();
         let room = services.settings.limits.max_buffer.as_u64().saturating_sub(session.in_flight.bytes() as u64);
         let fetch = async move {
-            tokio::time::sleep(delay).await;
+            sleep(delay).await;
             // A store that is away is named by whoever else needs it.
             fetch(&services, &partitions, &under_way, room).await.unwrap_or_default()
         };

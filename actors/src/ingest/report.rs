@@ -9,7 +9,7 @@ use super::Ingest;
 use crate::flow::gate::Gate;
 use crate::key::KeyCommand;
 use crate::live::ruleset::LiveCall;
-use crate::port::{OffsetSpec, Offsets, Partition, SourceKind};
+use crate::port::{Offsets, Partition, SourceKind};
 use crate::state::index::Cause;
 use crate::status::view::PartitionStatus;
 use crate::status::view::{PendingGroup, PendingStatus};
@@ -99,7 +99,7 @@ impl Ingest {
         }
         self.reporting.is_locating = true;
         let source = self.services.source.clone();
-        ctx.spawn(async move { source.locate(OffsetSpec::Latest).await }.into_actor(self).map(|ends, ingest, _| {
+        ctx.spawn(async move { source.ends().await }.into_actor(self).map(|ends, ingest, _| {
             let count = ingest.reporting.partition_count();
             (ingest.reporting.is_locating, ingest.reporting.ends) = (false, ends.unwrap_or_default());
             ingest.publish_partitions();

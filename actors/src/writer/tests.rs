@@ -96,7 +96,7 @@ impl Rig {
     }
 
     fn checkpoint(&self, finished: std::ops::Range<i64>, shards: usize) {
-        let progress = [(0, Progress { finished: vec![finished], skipped: Vec::new() })].into();
+        let progress = [(0, Progress { finished: vec![finished], ..Progress::default() })].into();
         self.writer.do_send(Checkpoint { progress, shards });
     }
 

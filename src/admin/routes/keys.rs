@@ -2,6 +2,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
 use sluicebox_actors::pipeline::{KeyPage, PendingFilter};
 use sluicebox_actors::port::{Offset, Partition};
 use sluicebox_actors::view::{Explanation, Queued};
@@ -53,7 +54,16 @@ fn key<'a>(in_path: &'a str, in_query: Option<&'a str>) -> Outcome<&'a str> {
 }
 
 pub async fn explain(call: Call<(), KeyQuery>) -> Outcome<Json<Explanation>> {
-    Ok(Json(call.pipeline()?.explain_with_values(key(&call.key, call.query.key.as_deref())?).await?))
+    let mut explanation = call.pipeline()?.explain_with_values(key(&call.key, call.query.key.as_deref())?).await?;
+    // An API may have echoed a secret in a successful reply.
+    let redactor = call.instance.config.redactor();
+    for result in explanation.calls.values_mut().map(|call| &mut call.result) {
+        *result = result.as_ref().and_then(|result| RawValue::from_string(redactor.redact_json(result.get())).ok());
+    }
+    for value in explanation.writes.iter_mut().filter_map(|write| write.stored.as_mut()?.value.as_mut()) {
+        *value = redactor.redact(value);
+    }
+    Ok(Json(explanation))
 }
 
 pub async fn erase(call: Call<(), KeyQuery>) -> Outcome<Queued> {

@@ -9,7 +9,7 @@ use rdkafka::admin::{AdminOptions, ConfigResource, NewTopic, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::{Header, OwnedHeaders};
 use sluicebox_actors::port::{
-    Assignment, Message, OffsetSpec, Offsets, Origin, Partition, PortResult, Refusal, Unavailable,
+    Assignment, Message, OffsetSpec, Offsets, Origin, Partition, PortResult, Refusal, TombstoneCopy, Unavailable,
 };
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc;
@@ -177,41 +177,53 @@ impl Shuffler {
     /// Returns once the internal topic has acknowledged every message, however long that takes.
     async fn copy(&mut self, topic_id: u64, messages: &[Message]) {
         let partitions = self.internal.reshaped(None).await.partitions;
-        let mut targets = Vec::with_capacity(messages.len());
+        let mut copies = Vec::with_capacity(messages.len());
         for message in messages {
-            let hash = hash_key(&self.options.key, self.decoder.as_mut(), message).await;
-            targets.push((hash % u64::from(partitions.unsigned_abs())) as Partition);
+            let (hash, is_for_all) = destination(&self.options.key, self.decoder.as_mut(), message).await;
+            let own = (hash % u64::from(partitions.unsigned_abs())) as Partition;
+            if is_for_all {
+                let copy = |target| (message, target, Some(TombstoneCopy { partitions, is_original: target == own }));
+                copies.extend((0..partitions).map(copy));
+            } else {
+                copies.push((message, own, None));
+            }
         }
-        let record = |index: usize| copy_of(&self.internal.name, topic_id, &messages[index]).partition(targets[index]);
-        let state = tokio::sync::Mutex::new((&mut self.producer, Delivery::of(messages.len())));
+        let record = |index: usize| {
+            let (message, target, tombstone) = copies[index];
+            copy_of(&self.internal.name, topic_id, message, tombstone).partition(target)
+        };
+        let state = tokio::sync::Mutex::new((&mut self.producer, Delivery::of(copies.len())));
         let attempt = async || {
             let (producer, delivery) = &mut *state.lock().await;
             let refusals = producer.deliver(delivery, record).await?;
             refusals.iter().for_each(|refusal| delivery.insist_on(refusal));
             let Some(Refusal { index, reason }) = refusals.first() else { return Ok(()) };
-            let Message { partition, offset, .. } = messages[*index];
+            let Message { partition, offset, .. } = copies[*index].0;
             Err(Unavailable(format!("offset {offset} of partition {partition}: {reason}")))
         };
         self.source.blockers.persist(&self.subject, &attempt).await;
     }
 }
 
-/// Every instance of every version must agree on this. Records with no key are spread evenly.
-async fn hash_key(rule: &KeyRule, decoder: Option<&mut Session>, message: &Message) -> u64 {
+/// The hash of a message's key, on which every instance of every version must agree. Records with no key are spread
+/// evenly. The flag is for a tombstone that every partition needs, since any key may have had its message key.
+async fn destination(rule: &KeyRule, decoder: Option<&mut Session>, message: &Message) -> (u64, bool) {
     let mut decoded = None;
     if let Some(decoder) = decoder {
         decoder.decode(decoded.insert(message.clone())).await;
     }
-    let key = rule.key_of(decoded.as_ref().unwrap_or(message));
-    key.map_or(message.offset.unsigned_abs(), |key| xxh3_64(key.as_str().as_bytes()))
+    let message = decoded.as_ref().unwrap_or(message);
+    let hash = rule.key_of(message).map_or(message.offset.unsigned_abs(), |key| xxh3_64(key.as_str().as_bytes()));
+    (hash, message.payload.is_none() && message.key.is_some() && !rule.is_from_message_key())
 }
 
 /// The copy gets a timestamp of its own: with the original's, retention could delete a backlog before it is read.
-fn copy_of<'a>(topic: &'a str, topic_id: u64, message: &'a Message) -> Record<'a> {
+fn copy_of<'a>(topic: &'a str, topic_id: u64, message: &'a Message, tombstone: Option<TombstoneCopy>) -> Record<'a> {
     let whole = message.size_bytes() <= MAX_RECORD_BYTES;
     let cut = |bytes: &'a [u8]| if whole { bytes } else { &bytes[..bytes.len().min(EXCERPT_BYTES)] };
     let Origin { partition, offset, timestamp_us, .. } = message.origin;
-    let origin = format!("{topic_id} {partition} {offset} {timestamp_us} {whole}");
+    let tombstone = tombstone.map_or(String::new(), |copy| format!(" {} {}", copy.partitions, copy.is_original));
+    let origin = format!("{topic_id} {partition} {offset} {timestamp_us} {whole}{tombstone}");
     let original = message.extra.iter().filter(|_| whole).flat_map(|extra| &extra.headers);
     // A producer must not be able to forge ours.
     let original = original.filter(|(name, _)| name != ORIGIN_HEADER);
@@ -226,16 +238,22 @@ fn copy_of<'a>(topic: &'a str, topic_id: u64, message: &'a Message) -> Record<'a
 
 /// The header rule of the internal topic.
 pub fn header_of_copy(message: &mut Message, name: String, value: &[u8]) {
-    fn parse(text: &str) -> Option<(Origin, bool)> {
+    fn parse(text: &str) -> Option<(Origin, bool, Option<TombstoneCopy>)> {
         let mut words = text.split(' ');
         let (log, partition) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
         let (offset, timestamp_us) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
-        Some((Origin { log, partition, offset, timestamp_us }, words.next()?.parse().ok()?))
+        let whole = words.next()?.parse().ok()?;
+        let mut tombstone =
+            || Some(TombstoneCopy { partitions: words.next()?.parse().ok()?, is_original: words.next()? == "true" });
+        Some((Origin { log, partition, offset, timestamp_us }, whole, tombstone()))
     }
     let text = reader::text_or_hex(value);
     match (name == ORIGIN_HEADER).then(|| parse(&text)).flatten() {
-        Some((origin, whole)) => {
+        Some((origin, whole, tombstone)) => {
             message.origin = origin;
+            if tombstone.is_some() {
+                message.extra_mut().copy = tombstone;
+            }
             if !whole {
                 message.extra_mut().fault =
                     Some(format!("{TOO_LARGE_TO_SHUFFLE}: over {} MiB", MAX_RECORD_BYTES >> 20));

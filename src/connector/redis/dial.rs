@@ -15,6 +15,7 @@ use redis::{
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use sluicebox_actors::rules::spec::Invalid;
+use sluicebox_actors::settings::Secret;
 
 use super::{RedisSettings, SentinelSettings};
 
@@ -44,7 +45,35 @@ pub struct Dialer {
     /// The address in `url`, then `peers`.
     pub seeds: Vec<Address>,
     info: ConnectionInfo,
+    login: Login,
     tls: Option<TlsCertificates>,
+}
+
+/// Where the credentials come from. A secret's file is read again for each connection.
+#[derive(Clone)]
+enum Login {
+    Url(Secret),
+    Sentinel(SentinelSettings),
+}
+
+impl Login {
+    /// `None` if a file has made the URL invalid.
+    fn current(&self) -> Option<RedisConnectionInfo> {
+        let settings = match self {
+            Self::Url(url) => {
+                return Some(url.current().expose().into_connection_info().ok()?.redis_settings().clone());
+            }
+            Self::Sentinel(settings) => settings,
+        };
+        let mut login = RedisConnectionInfo::default();
+        if let Some(username) = &settings.username {
+            login = login.set_username(username);
+        }
+        if let Some(password) = &settings.password {
+            login = login.set_password(password.current().expose());
+        }
+        Some(login)
+    }
 }
 
 impl Dialer {
@@ -68,24 +97,18 @@ impl Dialer {
             seeds.push(Address::parse(peer).ok_or_else(invalid)?);
         }
         let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        Ok(Self { seeds, info, tls: certificates(settings, is_tls)? })
+        Ok(Self { seeds, info, login: Login::Url(settings.url.clone()), tls: certificates(settings, is_tls)? })
     }
 
     /// The same, with the Sentinels' own credentials.
     pub fn for_sentinels(&self, settings: &SentinelSettings) -> Self {
-        let mut login = RedisConnectionInfo::default();
-        if let Some(username) = &settings.username {
-            login = login.set_username(username);
-        }
-        if let Some(password) = &settings.password {
-            login = login.set_password(password.expose());
-        }
-        Self { info: self.info.clone().set_redis_settings(login), ..self.clone() }
+        Self { login: Login::Sentinel(settings.clone()), ..self.clone() }
     }
 
     fn info_at(&self, address: &Address) -> ConnectionInfo {
         let Address { host, port } = address.clone();
-        self.info.clone().set_addr(match self.tls {
+        let login = self.login.current().unwrap_or_else(|| self.info.redis_settings().clone());
+        self.info.clone().set_redis_settings(login).set_addr(match self.tls {
             Some(_) => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
             None => ConnectionAddr::Tcp(host, port),
         })

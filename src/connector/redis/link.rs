@@ -13,6 +13,7 @@ use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, Slot, Sl
 use redis::{Arg, Cmd, FromRedisValue, RedisResult, Value, from_redis_value_ref};
 use sluicebox_actors::port::{PortResult, Unavailable};
 use sluicebox_actors::rules::spec::Invalid;
+use sluicebox_actors::secret::Redactor;
 use tokio::time::{sleep, timeout};
 
 use super::RedisSettings;
@@ -32,6 +33,7 @@ const WATCH_EVERY: Duration = Duration::from_secs(1);
 /// Hands out the current [`Link`]. All threads share it.
 pub struct Links {
     dialer: Dialer,
+    redactor: Arc<Redactor>,
     sentinels: Option<Arc<Sentinels>>,
     /// The nodes that a Cluster last had, so that it is found again when every seed is down.
     cluster_nodes: Mutex<Vec<Address>>,
@@ -42,6 +44,7 @@ pub struct Links {
 
 pub struct Link {
     address: Address,
+    redactor: Arc<Redactor>,
     connection: Connection,
     is_sharded: bool,
     /// The bytes of the commands under way and of their replies, which a new command may have to wait for.
@@ -82,7 +85,16 @@ impl Links {
         let dialer = Dialer::new(settings)?;
         let sentinels = settings.sentinel.as_ref().map(|sentinel| Arc::new(Sentinels::new(&dialer, sentinel)));
         let is_sharded = settings.cluster;
-        Ok(Self { dialer, sentinels, cluster_nodes: Mutex::default(), is_sharded, current: Default::default() })
+        let mut redactor = Redactor::default();
+        redactor.add_references(&settings.url);
+        Ok(Self {
+            dialer,
+            redactor: redactor.into(),
+            sentinels,
+            cluster_nodes: Mutex::default(),
+            is_sharded,
+            current: Default::default(),
+        })
     }
 
     pub async fn get(&self) -> PortResult<Arc<Link>> {
@@ -96,6 +108,7 @@ impl Links {
             let connection = self.connect(&mut address).await?;
             let link = Arc::new(Link {
                 address: address.clone(),
+                redactor: self.redactor.clone(),
                 is_sharded: self.is_sharded || matches!(connection, Connection::Cluster(_)),
                 connection,
                 bytes_in_flight: AtomicUsize::new(0),
@@ -105,7 +118,7 @@ impl Links {
             Ok(current.insert(link).clone())
         });
         let attempt: Result<_, Fault> = attempt.await.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        attempt.map_err(|fault| unavailable(&address, fault))
+        attempt.map_err(|fault| unavailable(&address, fault, &self.redactor))
     }
 
     /// Leaves in `address` the server that it reached, or failed to.
@@ -184,7 +197,7 @@ async fn watch(link: Weak<Link>, sentinels: Option<Arc<Sentinels>>) {
             }
         };
         if is_stale {
-            tracing::info!("Redis at {} is no longer the primary", link.address);
+            tracing::info!("Redis at {} is no longer the primary", link.redactor.redact(&link.address.to_string()));
             return link.retired.store(true, Ordering::Relaxed);
         }
     }
@@ -202,7 +215,7 @@ impl Link {
     }
 
     pub fn unavailable(&self, cause: impl std::fmt::Display) -> Unavailable {
-        unavailable(&self.address, cause)
+        unavailable(&self.address, cause, &self.redactor)
     }
 
     pub async fn query<T: FromRedisValue>(&self, command: &Cmd) -> PortResult<T> {
@@ -273,6 +286,6 @@ async fn route(mut connection: ClusterConnection, command: &Cmd, slot: Option<Sl
     connection.route_pipeline(asking, 1, 1, node(slot)).await?.pop().unwrap_or(Value::Nil).extract_error()
 }
 
-fn unavailable(address: &Address, cause: impl std::fmt::Display) -> Unavailable {
-    Unavailable(format!("Redis at {address}: {cause}"))
+fn unavailable(address: &Address, cause: impl std::fmt::Display, redactor: &Redactor) -> Unavailable {
+    Unavailable(format!("Redis at {}", redactor.redact(&format!("{address}: {cause}"))))
 }

@@ -116,13 +116,13 @@ fn a_poison_record_dies_after_retry_for_and_its_letter_goes_when_the_key_succeed
 #[test]
 fn a_lone_failure_on_a_silent_stream_never_kills() {
     run(async {
-        let rig = Rig::new(ECHO);
+        let rig = Rig::with(ECHO, endpoint("retry_for = '1m'"));
         for status in [500, 409, 403] {
             rig.api.answer(failing(status, |_| true));
             rig.publish("red", status);
-            pass(3_600_000).await;
+            pass(300_000).await;
             assert_eq!((rig.count("dead"), rig.pending()), (0, 1));
-            assert!(rig.api.take_bodies().len() < 100 && rig.blocker("call c").contains("key `red`"));
+            assert!(rig.api.take_bodies().len() < 20 && rig.blocker("call c").contains("key `red`"));
         }
     });
 }

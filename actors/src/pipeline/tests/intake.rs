@@ -13,7 +13,7 @@ fn evicted_keys_repeat_no_call() {
     run(async {
         let rig = Rig::with(ECHO, |settings| settings.limits.max_keys = 10);
         (0..3).for_each(|_| rig.publish_keys(0..200, |_| 1));
-        rig.within(5.0, |rig| rig.count("unchanged") == 400).await;
+        rig.within(5.0, |rig| rig.count("unchanged") + rig.count("superseded") == 400).await;
         assert!(rig.api.count() == 200 && rig.pipeline.status().keys <= 10);
         rig.within(700.0, |rig| rig.pipeline.status().keys == 0).await;
     });
@@ -248,7 +248,7 @@ fn a_repeat_is_none_under_new_rules_even_when_the_old_ones_come_back() {
 fn a_live_key_may_outlast_its_stored_state() {
     run(async {
         let rules = format!("filter = 'record.value != 2'\n{}", ECHO.replace("'calls.c'", "'calls.c', ttl = '30s'"));
-        let rig = Rig::with(&rules, |settings| settings.state_ttl = Some(Duration::from_secs(60)));
+        let mut rig = Rig::with(&rules, |settings| settings.state_ttl = Some(Duration::from_secs(60)));
         rig.publish("red", 1);
         for _ in 0..50 {
             rig.red(r#""value":2"#).await;
@@ -256,6 +256,8 @@ fn a_live_key_may_outlast_its_stored_state() {
         assert_eq!(rig.get("red"), None);
         assert_eq!(rig.red(r#""value":1"#).await.changes, "red=1");
         assert_eq!(rig.pipeline.services.metrics.fenced.get(), 0);
+        rig.crash().await;
+        rig.red(r#""value":1"#).await.is("unchanged", "", "");
     });
 }
 

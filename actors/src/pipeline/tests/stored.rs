@@ -36,7 +36,7 @@ fn a_state_of_format_1_opens_and_repeats_no_call() {
         assert_eq!(rig.pipeline.explain("red").await.unwrap().previous.unwrap().get(), record("red", 7));
         rig.red(r#""value":7.0"#).await.is("changed", "", "h:red.f=7");
         rig.crash().await;
-        rig.red(r#""value":7.0"#).await.is("unchanged", "", "");
+        rig.red(r#""value":7"#).await.is("changed", "", "h:red.f=7.0");
     });
 }
 

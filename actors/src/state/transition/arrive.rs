@@ -164,6 +164,10 @@ impl Transition<'_> {
     #[inline]
     pub(super) fn touch(&mut self, job: &Job) {
         if let Some(touched_ms) = self.touched_by(job).filter(|&touched_ms| touched_ms > self.state.touched_ms) {
+            // The stored state may have expired meanwhile, and must not come back as a head alone.
+            let silent_ms = touched_ms - self.state.touched_ms;
+            self.state.unsaved.body |=
+                self.rules.context.state_ttl.is_some_and(|ttl| silent_ms >= ttl.as_millis() as i64 / 2);
             self.state.touched_ms = touched_ms;
             self.state.unsaved.ttl = true;
         }
