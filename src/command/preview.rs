@@ -9,6 +9,7 @@ use sluicebox_actors::pipeline;
 use super::process::say;
 use super::table::{counts, paragraphs, printable, table};
 use crate::config::{Config, ConfigError, SourceSection};
+use crate::connector::format::Format;
 use crate::connector::wire;
 use crate::rehearsal::dry_run::DryRun;
 use crate::rehearsal::preview::{CallReport, DEFAULT_RECORDS, Records, Report, Requests, preview};
@@ -43,6 +44,8 @@ pub async fn run(options: Options) -> Result<()> {
             path,
             key,
             version: source.version().map(Into::into),
+            // A sample of an Avro or Protobuf topic is given as JSON.
+            format: if source.format().format == Format::Text { Format::Text } else { Format::Json },
             envelope: source.format().envelope,
         };
         settings.key = config.settings().key;

@@ -86,7 +86,8 @@ fn redis_and_admin_credentials_rotate_without_a_restart() {
     let (api, redis) = (Api::start(|_| Answer::text("hello")), Redis::start());
     redis.run(&["ACL", "SETUSER", "app", "on", ">first", "~*", "+@all"]);
     let url = redis.url().replace("redis://", "redis://app:${file:password}@");
-    let config = format!("redis.url = '{url}'\nadmin.token = '${{file:token}}'\n{}", pipeline(&api.url, ""));
+    let config = pipeline(&api.url, "").replace("[admin]", "[admin]\ntoken = '${file:token}'");
+    let config = format!("redis.url = '{url}'\n{config}");
     let sluicebox = Launch::run(&config).file("password", "first").file("token", "old-token").start();
     assert_eq!(reply_to(&sluicebox, 1), "hello");
 

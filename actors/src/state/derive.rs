@@ -237,7 +237,8 @@ impl<'a> Derivation<'a> {
         let late = body.late_results.iter().filter(|_| job.is_late);
         let saved = late.chain(&body.results).find(|saved| saved.input == input && saved.name == call.name)?;
         let stands = match &saved.outcome {
-            Ok(_) => !self.is_stale(call, saved.at_ms) && !(job.backfills && saved.is_fallback),
+            Ok(_) if job.backfills && saved.is_fallback => false,
+            Ok(_) => !self.is_stale(call, saved.at_ms),
             Err(_) if job.refreshes => false,
             Err(_) if job.delivery.is_background() => true,
             Err(failure) => {

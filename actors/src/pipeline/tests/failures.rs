@@ -208,7 +208,7 @@ fn retry_when_asks_again_and_a_fallback_stands_in() {
         assert!(rig.pipeline.explain("red").await.unwrap().calls["big"].is_fallback);
         rig.api.answer(echo);
         rig.red(r#""value":2,"other":1"#).await.is("unchanged", "", "");
-        let backfill = rig.watch(async |rig| drop(rig.pipeline.start_backfill().await.unwrap())).await;
+        let backfill = rig.watch(async |rig| assert!(rig.pipeline.start_backfill().await.is_ok())).await;
         backfill.is("", "/big 2", "red=2");
     });
 }

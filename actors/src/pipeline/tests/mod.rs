@@ -128,7 +128,7 @@ impl Rig {
     }
 
     fn append(&self, partition: Partition, timestamp_us: i64, key: Option<&str>, payload: Option<&str>) {
-        let (key, payload) = (key.map(|key| key.as_bytes().into()), payload.map(Into::into));
+        let (key, payload) = (key.map(str::as_bytes), payload.map(Into::into));
         let message = port::Message::new(partition, self.source.end(partition), timestamp_us, key, payload);
         self.source.log.send_modify(|log| log.push(message));
     }
