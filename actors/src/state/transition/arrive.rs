@@ -8,7 +8,6 @@ use crate::rules::input::{Delivery, Kind, Screening};
 use crate::rules::spec::Emit;
 use crate::state::effects::{Admission, Arrival, Outcome, Receipt, Settled};
 use crate::state::job::{Action, Job, Trigger};
-use crate::state::letter::LetterOp;
 use crate::state::order::Recency;
 use crate::state::stored::index_record;
 
@@ -120,13 +119,6 @@ impl Transition<'_> {
     pub(super) fn dismiss(&mut self, mut job: Job, outcome: Option<Outcome>) {
         self.forget_redriven_letter(&job);
         self.release(&mut job.admission, outcome, Settled::No, false);
-    }
-
-    pub(super) fn forget_redriven_letter(&mut self, job: &Job) {
-        if job.delivery == Delivery::Redrive {
-            let key = job.admission.letter_key.as_deref().cloned();
-            self.commit().letters.push(LetterOp::Remove { key, origin: job.record.message.origin });
-        }
     }
 
     #[inline]

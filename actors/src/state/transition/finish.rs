@@ -5,16 +5,14 @@ use crate::flow::health::{History, Judgement};
 use crate::rules::expr::Scope;
 use crate::rules::input::{Delivery, Screening};
 use crate::rules::message::Origin;
-use crate::rules::write::{DataType, Wants};
+use crate::state::Wait;
 use crate::state::derive::{Derivation, Derived, Failure, Needs};
 use crate::state::effects::{Circuit, Event, Outcome, Row, Settled};
 use crate::state::index::{Cause, Lane};
 use crate::state::job::{Action, Job, Status};
-use crate::state::letter::{DeadLetter, LetterOp};
-use crate::state::output::{Diff, OutputGroup};
+use crate::state::output::Diff;
 use crate::state::results::SavedResult;
-use crate::state::write::{Op, Write};
-use crate::state::{Body, Wait};
+use crate::state::write::Write;
 
 /// How a job ends. Nothing of it has happened yet.
 pub(super) struct Verdict {
@@ -205,59 +203,6 @@ impl Transition<'_> {
         verdict
     }
 
-    /// What the immediate writes want, or the others.
-    pub(super) fn wants(&self, is_immediate: bool, scope: &Scope<'_>, failed: u64) -> Wants {
-        let mut wants = Wants::default();
-        let rules =
-            self.rules.writes.iter().filter(|write| write.is_immediate == is_immediate && !write.kind.is_notice());
-        rules.for_each(|write| write.eval(scope, failed, &mut wants));
-        wants
-    }
-
-    pub(super) fn blanks(&self, is_immediate: bool, scope: &Scope<'_>) -> Vec<crate::rules::write::Wanted> {
-        let rules =
-            self.rules.writes.iter().filter(|write| write.is_immediate == is_immediate && !write.kind.is_notice());
-        rules.flat_map(|write| write.blanks(scope)).collect()
-    }
-
-    /// For the outputs that are not immediate.
-    pub(super) fn diff(&self, job: Option<&Job>, wanted: Vec<crate::rules::write::Wanted>, rewrites: bool) -> Diff {
-        let Body { outputs: old, immediate_outputs: other, .. } = &self.state.body;
-        let touched_ms = job.and_then(|job| self.touched_by(job)).unwrap_or_default().max(self.state.touched_ms);
-        let author = self.context.author(self.rules, job.map(|job| &job.record.message), touched_ms);
-        OutputGroup { old, other, is_one_of_two: self.rules.has_immediate_writes() }.diff(wanted, rewrites, &author)
-    }
-
-    /// The notices of a change of the key's values or, if the rules write none, of any change. Also the first error.
-    pub(super) fn notices(
-        &self,
-        scope: &Scope<'_>,
-        changes_values: bool,
-        is_changed: bool,
-    ) -> (Vec<Write>, Option<String>) {
-        let (writes, mut wants) = (&self.rules.writes, Wants::default());
-        if changes_values || (is_changed && writes.iter().all(|write| write.kind.is_notice())) {
-            writes.iter().filter(|write| write.kind.is_notice()).for_each(|write| write.eval(scope, 0, &mut wants));
-        }
-        let notices = wants.wanted.into_iter().filter_map(|wanted| {
-            Some(Write { target: wanted.target, op: Op::Put { arguments: wanted.arguments?, ttl: None }, claim: None })
-        });
-        (notices.collect(), wants.error)
-    }
-
-    /// Why the store would refuse `write`, if it has just refused one like it.
-    pub(super) fn refusal(&self, write: &Write) -> Option<String> {
-        let size = |write: &Write| {
-            write.arguments().first().filter(|_| write.target.kind == DataType::Vset).map(|vector| vector.len())
-        };
-        let is_like = |refused: &Write| {
-            (&refused.target.name, refused.target.kind, size(refused))
-                == (&write.target.name, write.target.kind, size(write))
-        };
-        let (_, reason) = self.state.refused.0.iter().find(|(refused, _)| write.is_required() && is_like(refused))?;
-        Some(format!("Redis refused the write to `{}`: {reason}", write.target.name))
-    }
-
     /// A record's writes land all or not at all. So one that the store refuses leaves its key's values as they were.
     #[inline]
     fn refuse_if_told(&mut self, job: &Job, verdict: &mut Verdict) {
@@ -438,63 +383,6 @@ impl Transition<'_> {
             (body.outputs, body.refresh_error) = (Vec::new(), None);
         }
         diff.writes
-    }
-
-    fn file_letters(&mut self, job: &Job, failure: Option<Failure>, is_accepted: bool) {
-        let (key, origin) = (self.context.key.public().cloned(), job.record.message.origin);
-        let mut letters = Vec::new();
-        if job.action == Action::Erase {
-            self.effects.forgets_cache = true;
-            letters.extend(key.clone().map(LetterOp::RemoveKey));
-        }
-        let is_refresh_failure =
-            job.delivery.is_rerun() && self.state.body.settled.is_none() && self.state.body.refresh_error.is_some();
-        if is_accepted && !is_refresh_failure {
-            // Under coalescing only the key's latest failure is of interest.
-            let letter = (failure.is_some() && self.rules.coalesces && key.is_some()).then_some(origin);
-            let before = std::mem::replace(&mut self.state.body.letter, letter);
-            self.state.unsaved.body |= before != letter;
-            letters.extend(
-                before
-                    .filter(|before| *before != origin || letter.is_none() && failure.is_none())
-                    .map(|origin| LetterOp::Remove { key: key.clone(), origin }),
-            );
-        }
-        let is_late_death = job.is_late && job.delivery != Delivery::Redrive && failure.is_some();
-        match failure {
-            Some(_) if is_late_death && !self.takes_late_letter(job) => {}
-            Some(Failure { cause, .. }) => {
-                let letter = Box::new(DeadLetter { key, cause, message: job.record.to_message() });
-                letters.push(match job.delivery {
-                    Delivery::Redrive => {
-                        LetterOp::Replace { key: job.admission.letter_key.as_deref().cloned(), letter }
-                    }
-                    _ => LetterOp::Put(letter),
-                });
-            }
-            None if job.delivery == Delivery::Redrive => self.forget_redriven_letter(job),
-            // It may have died the last time.
-            None if is_accepted && job.delivery != Delivery::Stream && !is_refresh_failure => {
-                letters.push(LetterOp::Remove { key, origin });
-            }
-            None => {}
-        }
-        self.commit().letters.append(&mut letters);
-    }
-
-    /// Whether a late record that dies gets a letter. A replayed one had its own the first time, which a success or a
-    /// tombstone may have removed since. Under coalescing it can only be the key's one letter.
-    fn takes_late_letter(&mut self, job: &Job) -> bool {
-        let is_limited = self.rules.coalesces && !self.context.key.is_keyless();
-        let body = &mut self.state.body;
-        if job.delivery == Delivery::Replay || (is_limited && body.letter.is_some()) {
-            return false;
-        }
-        if is_limited {
-            body.letter = Some(job.record.message.origin);
-            self.state.unsaved.body = true;
-        }
-        true
     }
 
     #[inline]

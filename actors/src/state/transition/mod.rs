@@ -1,14 +1,16 @@
 //! The one function for all that happens to a key.
 //!
 //! A record becomes a job as it arrives (`arrive`). The first job of the queue makes its calls (`calls`) and is then
-//! turned into writes (`finish`). One that has to wait is parked (`park`). Operators and the Scheduler start jobs from
+//! finished (`finish`), which gives `writes` and perhaps `letters`. One that has to wait is parked (`park`). Operators and the Scheduler start jobs from
 //! the saved record (`rerun`).
 
 mod arrive;
 mod calls;
 mod finish;
+mod letters;
 mod park;
 mod rerun;
+mod writes;
 
 use xxhash_rust::xxh3::xxh3_64;
 

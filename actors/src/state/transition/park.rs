@@ -1,14 +1,10 @@
 //! Parking the jobs that wait, so that they give their places in the budget back.
 
 use super::Transition;
-use crate::rules::record::Record;
 use crate::state::Wait;
-use crate::state::derive::Derived;
 use crate::state::effects::{Outcome, Parking, Settled};
 use crate::state::index::{Cause, Lane};
 use crate::state::job::{Action, Status};
-use crate::state::output::{Diff, OutputGroup};
-use crate::state::write::Write;
 
 /// How long a record may wait before it is parked.
 pub(super) const PATIENCE_MS: i64 = 1000;
@@ -156,47 +152,5 @@ impl Transition<'_> {
         self.effects.timer_ms =
             [parking, waiting, self.state.withdraw_at_ms.filter(|_| may_park)].into_iter().flatten().min();
         self.effects.is_busy = !is_resting;
-    }
-
-    /// Adds the writes that bring the immediate outputs up to the newest record that a crash cannot take back.
-    #[inline]
-    pub(super) fn follow_immediates(&mut self, rewrites: bool, may_notify: bool, writes: &mut Vec<Write>) {
-        if !self.rules.has_immediate_writes() && self.state.body.immediate_outputs.is_empty() {
-            return;
-        }
-        let cursor = self.state.durable.clone();
-        let record = cursor.latest.as_deref().filter(|_| !cursor.is_cleared);
-        let fingerprint = record.and_then(|record| self.rules.fingerprint(record));
-        if fingerprint.is_some() && fingerprint == self.state.followed && !rewrites {
-            return;
-        }
-        let mut diff = self.immediate_diff(record, cursor.before.as_deref(), rewrites);
-        if diff.writes.iter().any(|write| self.refusal(write).is_some()) {
-            return;
-        }
-        let results = Derived::saved(self.rules, &self.state.body).values;
-        let scope = self.context.scope(self.rules, cursor.latest.as_deref(), cursor.before.as_deref());
-        let notices = self
-            .notices(
-                &crate::rules::expr::Scope { results: &results, ..scope },
-                diff.changes_values && may_notify,
-                false,
-            )
-            .0;
-        writes.append(&mut diff.writes);
-        writes.extend(notices.into_iter().filter(|notice| self.refusal(notice).is_none()));
-        self.state.unsaved.body |= diff.differs;
-        self.state.body.immediate_outputs = if cursor.latest.is_some() { diff.outputs } else { Vec::new() };
-        self.state.followed = fingerprint;
-    }
-
-    /// With no record, the immediate outputs are deleted.
-    pub(super) fn immediate_diff(&self, record: Option<&Record>, previous: Option<&Record>, rewrites: bool) -> Diff {
-        let scope = self.context.scope(self.rules, record, previous);
-        let wanted = if record.is_some() { self.wants(true, &scope, 0).wanted } else { self.blanks(true, &scope) };
-        let (body, message) = (&self.state.body, record.map(|record| &record.message));
-        let author = self.context.author(self.rules, message, self.state.touched_ms);
-        OutputGroup { old: &body.immediate_outputs, other: &body.outputs, is_one_of_two: true }
-            .diff(wanted, rewrites, &author)
     }
 }
