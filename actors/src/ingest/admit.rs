@@ -39,7 +39,7 @@ impl Session {
             self.route(key, input);
         }
         let was_stalled = self.stalled.is_some();
-        let (can_skim, mut skimmed) = (ruleset.rules.can_skim(), Vec::new());
+        let (can_skim, mut skimmed) = (ruleset.rules.can_skim() && !batch.may_have_placeholder, Vec::new());
         // A repeat takes nothing of the budget, so that need not be looked at again after one.
         let mut may_go_on = self.stalled.is_none() && self.has_budget();
         while may_go_on {

@@ -1,6 +1,7 @@
 //! The part of a batch that has not been admitted.
 
 use crate::port::{Message, Offset, Partition, Payloads};
+use crate::rules::placeholder;
 
 pub(super) struct OpenBatch {
     /// A payload that is packed is empty here.
@@ -13,12 +14,17 @@ pub(super) struct OpenBatch {
     pub may_skip: bool,
     /// The keys of its tombstones are being looked up.
     pub is_looking_up: bool,
+    /// One of its records may have Debezium's placeholder, which only a full look at each can tell.
+    pub may_have_placeholder: bool,
 }
 
 impl OpenBatch {
     pub fn new(messages: Vec<Message>, payloads: Payloads, reached: Vec<(Partition, Offset)>) -> Self {
         let length = messages.len();
-        Self { messages: messages.into_iter(), payloads, length, reached, may_skip: false, is_looking_up: false }
+        let unpacked = messages.iter().filter_map(|message| message.payload.as_deref()).filter(|own| !own.is_empty());
+        let may_have_placeholder = unpacked.chain([payloads.as_bytes()]).any(placeholder::may_occur_in);
+        let messages = messages.into_iter();
+        Self { messages, payloads, length, reached, may_skip: false, is_looking_up: false, may_have_placeholder }
     }
 
     /// The messages that are left, each with its payload, which is empty for a tombstone.

@@ -11,8 +11,7 @@ use crate::key::KeyCommand;
 use crate::live::ruleset::LiveCall;
 use crate::port::{Offsets, Partition, SourceKind};
 use crate::state::index::Cause;
-use crate::status::view::PartitionStatus;
-use crate::status::view::{PendingGroup, PendingStatus};
+use crate::status::view::{PartitionStatus, PendingGroup, PendingStatus};
 
 /// A record that has been unfinished for this long is named.
 const SLOW_RECORD: Duration = Duration::from_secs(2);

@@ -34,6 +34,11 @@ impl Payloads {
         own
     }
 
+    /// All of them, one after the other.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.bytes.len()
     }

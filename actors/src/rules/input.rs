@@ -86,7 +86,11 @@ pub enum Screening {
 impl Rules {
     /// Parses a message and finds its key, if it has one.
     #[inline]
-    pub fn admit(&self, message: Message, delivery: Delivery) -> (Option<KeyName>, Input) {
+    pub fn admit(&self, mut message: Message, delivery: Delivery) -> (Option<KeyName>, Input) {
+        // A flattened Debezium event is plain JSON, which no decoder has seen.
+        if message.extra.as_ref().is_none_or(|extra| extra.op.is_none() && extra.fault.is_none()) {
+            super::placeholder::mark(&mut message);
+        }
         let mut input = Input { record: Record::bare(message), kind: Kind::Record, delivery };
         let (record, key_rule) = (&mut input.record, &self.context.key);
         let (size, limit) = (record.message.size_bytes(), self.context.max_record_bytes);

@@ -18,11 +18,17 @@ const UNAVAILABLE: [&str; 3] = [
 static HINTS: LazyLock<[Finder<'static>; 4]> =
     LazyLock::new(|| [UNAVAILABLE[0], UNAVAILABLE[1], UNAVAILABLE[2], "[95"].map(Finder::new));
 
+/// False only if there is certainly none in `bytes`, which may be many payloads at once.
+#[inline]
+pub fn may_occur_in(bytes: &[u8]) -> bool {
+    HINTS.iter().any(|hint| hint.find(bytes).is_some())
+}
+
 /// Notes which fields of the payload hold the placeholder, so that they keep their values of the previous record.
 #[inline]
 pub fn mark(message: &mut Message) {
     let Some(payload) = &message.payload else { return };
-    if HINTS.iter().any(|hint| hint.find(payload).is_some()) {
+    if may_occur_in(payload) {
         let fields = fields_in(payload);
         if !fields.is_empty() {
             message.extra_mut().unavailable = fields;

@@ -30,8 +30,8 @@ fn it_makes_only_the_changed_calls_at_the_apis_pace_and_survives_a_crash() {
         pass(10_000).await;
         assert!((500..1200).contains(&rig.pipeline.backfill().await.unwrap().done));
         rig.crash().await;
-        rig.within(24.0, |rig| rig.right(0..3000, |n| -n) == 3000).await;
-        pass(SETTLE_MS).await;
+        pass(24_000).await;
+        assert_eq!(rig.right(0..3000, |n| -n), 3000);
         let view = rig.pipeline.backfill().await.unwrap();
         assert_eq!((view.state, view.keys, view.done), (BackfillState::Done, 3000, 3000));
         assert!(rig.api.count() <= 3000 + 10, "{}", rig.api.count());

@@ -275,3 +275,19 @@ fn large_replies_count_against_the_budget() {
         assert!(rig.api.requests.lock().iter().all(|asked| asked.in_flight <= 11));
     });
 }
+
+#[test]
+fn debeziums_placeholder_in_plain_json_keeps_the_real_text_even_in_a_repeat() {
+    run(async {
+        let rig = Rig::new(ECHO);
+        rig.red(r#""value":"long","unread":"text""#).await;
+        rig.red(r#""value":"long","unread":"__debezium_unavailable_value""#).await.is("unchanged", "", "");
+        rig.red(r#""value":"__debezium_unavailable_value","unread":"__debezium_unavailable_value""#).await.is(
+            "unchanged",
+            "",
+            "",
+        );
+        let latest = rig.pipeline.explain("red").await.unwrap().previous.unwrap();
+        assert_eq!(latest.get(), r#"{"color":"red","value":"long","unread":"text"}"#);
+    });
+}
