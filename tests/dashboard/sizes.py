@@ -65,7 +65,8 @@ def measure(user: Operator, rig: Rig) -> None:
         ("spend", "the days", user.card("By day").locator("table")),
         ("rules", "the editor", user.page.get_by_role("textbox", name="Rules")),
         ("letters", "the list", user.card("Letters").locator("table")),
-        ("letters", "the causes", user.card("Causes").locator("table")),
+        ("letters", "the first counts", user.card("Causes").locator("table")),
+        ("letters", "all counts", user.card("Causes").get_by_role("link", name="66,666")),
         ("letters?cause=user&page=1000", "a search", user.main.get_by_text("Page 1,000 of")),
     ):
         began = time.monotonic()

@@ -1,9 +1,11 @@
 //! The handle's work on dead letters: listing, counting, redriving and discarding them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::ControlFlow;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use tokio::time::Instant;
 
 use super::catalog::{Entry, letter_order, visit_letters};
 use super::{Error, Pipeline};
@@ -117,15 +119,17 @@ impl Pipeline {
         Ok(DeadLetterPage { dead_letters: page.letters, next, total, newest })
     }
 
-    pub async fn dead_letter_causes(&self) -> Result<Causes, Error> {
+    /// It reads letters for at most `patience`, and the next request goes on from there.
+    pub async fn dead_letter_causes(&self, patience: Option<Duration>) -> Result<Causes, Error> {
         let mut catalog = self.shared.catalog.lock().await;
-        catalog.update(&*self.services.store).await?;
+        let deadline = patience.map(|patience| Instant::now() + patience);
+        let is_complete = catalog.update_until(&*self.services.store, deadline).await?;
         let mut counts = BTreeMap::<&str, u64>::new();
         for entry in &catalog.entries {
             *counts.entry(&entry.cause).or_default() += 1;
         }
         let without_key = catalog.entries.iter().filter(|entry| entry.key.is_none()).count() as u64;
-        Ok(Causes { causes: group(&counts), total: catalog.entries.len() as u64, without_key })
+        Ok(Causes { causes: group(&counts), total: catalog.entries.len() as u64, without_key, is_complete })
     }
 
     /// Oldest first.
@@ -200,7 +204,7 @@ impl Pipeline {
     async fn cancel_redrives(&self, discarded: &[Entry]) -> Result<(), Error> {
         let store = &self.services.store;
         let mut queued = HashSet::new();
-        for partition in discarded.iter().map(|entry| entry.partition).collect::<std::collections::BTreeSet<_>>() {
+        for partition in discarded.iter().map(|entry| entry.partition).collect::<BTreeSet<_>>() {
             queued.extend(store.repairs(&[partition], REPAIRS_UNDER_WAY).await?);
         }
         let is_queued = |entry: &Entry| !queued.is_empty() && queued.contains(&redrive_of(entry).to_text());

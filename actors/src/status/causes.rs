@@ -16,6 +16,8 @@ pub struct Causes {
     pub total: u64,
     /// Letters whose record has no key, or could not be read. Erasing a key does not reach them.
     pub without_key: u64,
+    /// False if only the oldest `total` letters have been counted so far.
+    pub is_complete: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, JsonSchema)]

@@ -21,7 +21,7 @@ export const reloadAll = () => changes.dispatchEvent(new Event("change"));
  */
 
 /**
- * A hidden tab asks for nothing.
+ * A hidden tab asks for nothing. A reply that says that it is not complete is asked for again at once.
  * @param {string | null} path null for nothing
  * @param {{everyMs?: number, timeoutMs?: number, parse?: (text: string) => unknown}} [options]
  * @returns {Live<any>}
@@ -31,6 +31,7 @@ export function useLive(path, { everyMs, timeoutMs = TIMEOUT_MS, parse } = {}) {
   useEffect(() => {
     if (path === null) return;
     let timer = 0;
+    let spentMs = 0;
     // Only the latest request counts.
     let latest = 0;
     const load = async () => {
@@ -43,9 +44,16 @@ export function useLive(path, { everyMs, timeoutMs = TIMEOUT_MS, parse } = {}) {
       );
       if (own !== latest) return;
       const isGone = result.error?.status === 404;
-      setLive((before) => ({ ...(before.path === path && !isGone ? before : { path }), ...result }));
-      const rest = result.error ? 0 : Math.min(REST * (performance.now() - began), LONGEST_GAP_MS);
-      timer = setTimeout(load, everyMs ?? Math.max(GAP_MS, rest));
+      const isPartial = "data" in result && result.data.is_complete === false;
+      setLive((before) => {
+        const known = before.path === path && !isGone ? before : { path };
+        // A whole reply from a little earlier, which says its age, is better than a part of a new one.
+        return isPartial && known.data?.is_complete ? known : { ...known, ...result };
+      });
+      spentMs += performance.now() - began;
+      const rest = result.error ? 0 : Math.min(REST * spentMs, LONGEST_GAP_MS);
+      timer = setTimeout(load, isPartial ? 0 : (everyMs ?? Math.max(GAP_MS, rest)));
+      if (!isPartial) spentMs = 0;
     };
     load();
     changes.addEventListener("change", load);

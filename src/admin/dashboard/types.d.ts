@@ -165,6 +165,7 @@ interface Causes {
   causes: Cause[];
   total: number;
   without_key: number;
+  is_complete: boolean;
 }
 interface Queued {
   count: number;

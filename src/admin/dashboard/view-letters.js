@@ -67,8 +67,8 @@ function Actions({ status, what = "", filter = {}, ids, disabled }) {
 /** @param {{status: Status}} props */
 function ByCause({ status }) {
   /** @type {import("./live.js").Live<Causes>} */
-  const live = useLive("dead-letters/causes");
-  const table = (/** @type {Causes} */ { causes, total, without_key }) => {
+  const live = useLive("dead-letters/causes?quick");
+  const table = (/** @type {Causes} */ { causes, total, without_key, is_complete }) => {
     const rows = causes.map(({ cause, count: letters, is_prefix }) => {
       const filter = is_prefix ? { cause } : { exact_cause: cause };
       return [
@@ -78,7 +78,8 @@ function ByCause({ status }) {
       ];
     });
     const others = causes.reduce((left, cause) => left - cause.count, total);
-    return html`<${Table}
+    return html`${!is_complete && html`<p class="warn">Still counting: ${plural(total, "letter")} so far.</p>`}
+      <${Table}
         headings=${["#Letters", "Cause", ""]}
         rows=${rows}
         ids=${causes.map(({ cause }) => cause)}

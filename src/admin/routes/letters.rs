@@ -1,13 +1,17 @@
 //! Listing, counting, redriving and discarding dead letters.
 
+use std::time::Duration;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sluicebox_actors::pipeline::{Selection, letter_order};
 use sluicebox_actors::view::{Causes, DeadLetterPage, Redriven};
 
-use super::query::page_size;
+use super::query::{Flag, page_size};
 use super::{Call, Failure, Json, Outcome};
 use crate::admin::route::Progress;
+
+const QUICK: Duration = Duration::from_millis(300);
 
 /// The conditions that a letter must meet, in the parameters or in the body.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -100,8 +104,16 @@ pub async fn list(call: Call<(), Page>) -> Outcome<Json<DeadLetterPage>> {
     Ok(Json(call.pipeline()?.find_dead_letters(&filter.into_selection()?, after, skip.unwrap_or(0), limit).await?))
 }
 
-pub async fn causes(call: Call) -> Outcome<Json<Causes>> {
-    Ok(Json(call.pipeline()?.dead_letter_causes().await?))
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CausesQuery {
+    /// Answers promptly, with what has been counted so far. Ask again until the reply `is_complete`.
+    quick: Option<Flag>,
+}
+
+pub async fn causes(call: Call<(), CausesQuery>) -> Outcome<Json<Causes>> {
+    let patience = (call.query.quick == Some(Flag::True)).then_some(QUICK);
+    Ok(Json(call.pipeline()?.dead_letter_causes(patience).await?))
 }
 
 #[derive(Serialize, JsonSchema)]
