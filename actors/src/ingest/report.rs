@@ -45,10 +45,12 @@ impl Reporting {
 }
 
 /// Why records wait for a call: it is down, or some keys fail while it works for others.
-fn call_blocker(live: &LiveCall, pending: &PendingStatus) -> Option<String> {
+fn call_blocker(live: &LiveCall, pending: &PendingStatus, owns: impl Fn(Partition) -> bool) -> Option<String> {
     live.breaker.error().or_else(|| {
         let is_retrying = |group: &&PendingGroup| group.call == live.call.name && group.cause == Cause::Retry.as_str();
-        let key = pending.groups.iter().find(is_retrying)?.first_key.as_ref();
+        // Any other instance has only errors of other keys to quote, which may be long mended.
+        let group = pending.groups.iter().find(is_retrying).filter(|group| group.first_partition.is_some_and(owns))?;
+        let key = group.first_key.as_ref();
         let such_as = key.map_or(String::new(), |key| format!(", such as that of key `{key}`"));
         Some(format!("records wait to try again{such_as}. The call's last error: {}", live.breaker.last_error()?))
     })
@@ -132,9 +134,12 @@ impl Ingest {
         let is_waiting = pending.keys > 0 || self.session.as_ref().is_some_and(|session| !session.is_idle());
         let ruleset = self.ruleset.as_ref().filter(|_| is_waiting);
         blockers.update("expressions", ruleset.and_then(|ruleset| ruleset.expressions.error()));
+        let count = self.reporting.partition_count().unwrap_or(1);
+        let positions = self.session.as_ref().map(|session| &session.positions);
+        let owns = |partition: Partition| positions.is_some_and(|owned| owned.contains_key(&(partition % count)));
         let calls = ruleset.iter().flat_map(|ruleset| &ruleset.calls);
         let ailing: Vec<_> = calls
-            .filter_map(|live| Some((format!("call {}", live.call.name), call_blocker(live, &pending)?)))
+            .filter_map(|live| Some((format!("call {}", live.call.name), call_blocker(live, &pending, owns)?)))
             .collect();
         let mended = self.reporting.ailing.iter().filter(|subject| ailing.iter().all(|(still, _)| still != *subject));
         mended.for_each(|subject| blockers.clear(subject));

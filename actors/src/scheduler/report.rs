@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::ByteSize;
 
-use crate::port::{IndexGroup, IndexRange, PortResult, Summary};
+use crate::port::{IndexGroup, IndexRange, Partition, PortResult, Summary};
 use crate::services::Services;
 use crate::state::index::{EntryKind, Group, Lane, SIZE_GROUP, parse_member, size_of};
 use crate::status::view::{PendingGroup, PendingStatus};
@@ -22,21 +22,23 @@ pub(super) fn oldest_ms(summary: &Summary) -> Option<i64> {
 }
 
 fn pending(summary: &Summary) -> PendingStatus {
-    let mut lanes = BTreeMap::<Lane, Vec<&IndexGroup>>::new();
+    let mut lanes = BTreeMap::<Lane, Vec<(Partition, &IndexGroup)>>::new();
     for group in &summary.groups {
-        if let Some(Group::Due(_, lane)) = Group::parse(&group.name)
+        if let Some(Group::Due(partition, lane)) = Group::parse(&group.name)
             && lane.cause.entry_kind() == EntryKind::Pending
         {
-            lanes.entry(lane).or_default().push(group);
+            lanes.entry(lane).or_default().push((partition, group));
         }
     }
-    let describe = |(lane, partitions): (Lane, Vec<&IndexGroup>)| {
-        let first = partitions.iter().filter_map(|group| parse_member(&group.first)).min();
+    let describe = |(lane, partitions): (Lane, Vec<(Partition, &IndexGroup)>)| {
+        let first =
+            partitions.iter().filter_map(|(partition, group)| Some((parse_member(&group.first)?, *partition))).min();
         PendingGroup {
             call: lane.call.into(),
             cause: lane.cause.as_str(),
-            keys: partitions.iter().map(|group| group.count).sum(),
-            first_key: first.and_then(|(_, key)| key.public().map(ToString::to_string)),
+            keys: partitions.iter().map(|(_, group)| group.count).sum(),
+            first_partition: first.as_ref().map(|(_, partition)| *partition),
+            first_key: first.and_then(|((_, key), _)| key.public().map(ToString::to_string)),
         }
     };
     let mut groups: Vec<_> = lanes.into_iter().map(describe).collect();

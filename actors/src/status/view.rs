@@ -65,6 +65,9 @@ pub struct PendingGroup {
     pub keys: u64,
     /// One of them: the first in line. Null for a record with no key.
     pub first_key: Option<String>,
+    /// The partition whose owner schedules that key.
+    #[serde(skip)]
+    pub first_partition: Option<Partition>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, serde::Deserialize, JsonSchema)]
