@@ -29,13 +29,17 @@ fn count_cubes(colors: &Colors) -> usize {
 }
 
 fn filled() -> (Colors, Sluicebox) {
+    filled_with(KEYS)
+}
+
+fn filled_with(keys: i64) -> (Colors, Sluicebox) {
     let mut colors = Colors::enabled(2);
     colors.set("endpoints.math.max_in_flight", IN_FLIGHT as i64);
     colors.api.answer(|call| if call.path == "/cube" { Answer::text(value(call).pow(3)) } else { math(call) });
     let instance = colors.start();
-    let records: Vec<_> = (FIRST..FIRST + KEYS).map(|n| (n.to_string(), record(&n.to_string(), n))).collect();
+    let records: Vec<_> = (FIRST..FIRST + keys).map(|n| (n.to_string(), record(&n.to_string(), n))).collect();
     colors.topic.send_all(records.iter().map(|(key, record)| colors.topic.record().key(&**key).payload(&**record)));
-    eventually_eq(|| instance.count("changed"), KEYS as u64);
+    eventually_eq(|| instance.count("changed"), keys as u64);
     (colors, instance)
 }
 
@@ -100,7 +104,8 @@ fn a_sigkill_repeats_only_the_calls_that_were_on_the_wire() {
 
 #[test]
 fn a_cancelled_one_leaves_the_other_keys_alone() {
-    let (colors, instance) = filled();
+    // More than the Scheduler wakes at once: a key that is awake runs to its end.
+    let (colors, instance) = filled_with(600);
     change_to_cubes(&instance);
     colors.api.hold(|call| call.path == "/cube");
     instance.call("POST", "/backfill", "").ok();

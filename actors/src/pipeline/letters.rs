@@ -15,6 +15,7 @@ use crate::status::causes::{Causes, group};
 use crate::status::explain::{escape, position};
 use crate::status::view::{DeadLetterPage, DeadLetterView, Queued, Redriven};
 
+const STEP: Duration = Duration::from_millis(200);
 const LETTERS_PER_WRITE: usize = 1000;
 /// How many letters are fetched by their ids at once.
 const LOOKUPS: usize = 25;
@@ -136,6 +137,8 @@ impl Pipeline {
     pub(super) async fn select(&self, selection: &Selection) -> Result<Vec<Entry>, Error> {
         let store = &*self.services.store;
         let Some(ids) = &selection.ids else {
+            // A long first reading gives up the lock between its steps, so that counts can be shown meanwhile.
+            while !self.shared.catalog.lock().await.update_until(store, Some(Instant::now() + STEP)).await? {}
             let mut catalog = self.shared.catalog.lock().await;
             catalog.update(store).await?;
             return Ok(catalog.entries.iter().filter(|entry| selection.covers(entry)).cloned().collect());
