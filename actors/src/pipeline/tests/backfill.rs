@@ -82,7 +82,7 @@ fn it_sends_no_row_for_a_key_that_was_cleared_already() {
     run(async {
         let rig = Rig::with(&format!("clear_when = 'record.value == 0'\n{ECHO}"), with_sink);
         assert_eq!(rig.red(r#""value":0"#).await.rows.len(), 1);
-        let seen = rig.watch(async |rig| drop(rig.pipeline.start_backfill().await.unwrap())).await;
+        let seen = rig.watch(async |rig| assert!(rig.pipeline.start_backfill().await.is_ok())).await;
         assert_eq!((rig.pipeline.backfill().await.unwrap().done, seen.rows.len()), (1, 0));
     });
 }

@@ -216,7 +216,11 @@ impl Transition<'_> {
         let queue = &mut self.state.queue;
         let is_first = number == queue.numbers().start;
         let is_update = |job: &Job| job.action == Action::Update && !job.is_late;
-        if !queue.get(number + 1).is_some_and(|new| is_update(new) && !new.delivery.is_rerun()) {
+        // A clear or a tombstone must not wait for a renewal of what it deletes.
+        let is_after_rerun = queue.get(number).is_some_and(|old| old.delivery.is_rerun());
+        let ends_rerun =
+            |job: &Job| is_after_rerun && !job.is_late && matches!(job.action, Action::Clear | Action::Erase);
+        if !queue.get(number + 1).is_some_and(|new| (is_update(new) || ends_rerun(new)) && !new.delivery.is_rerun()) {
             return false;
         }
         let Some(old) = queue.get_mut(number) else { return false };
@@ -254,7 +258,7 @@ impl Transition<'_> {
         new.calls.attempts = std::mem::take(&mut old.calls.attempts);
         new.calls.running = old.calls.running;
         // An attempt that goes on must keep its request, since it keeps its `Idempotency-Key`.
-        if old.action == Action::Update {
+        if old.action == Action::Update && new.action == Action::Update {
             new.calls.triggers = self.triggers(old, new);
         }
         if old.delivery.is_rerun() {
