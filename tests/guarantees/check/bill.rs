@@ -80,7 +80,7 @@ impl<'a> Account<'a> {
             self.paid.insert((run, request.definition));
             self.check_coalescing(&self.runs[*runs.last().unwrap()], request)?;
             self.check_debounce(run, request)?;
-        } else if !self.is_renewal(request) {
+        } else if !self.is_renewal(request) && !self.is_refusal_over(request) {
             match (self.excuse(&runs, request), spare) {
                 (Some(excuse), _) => *self.excused.entry(excuse).or_default() += 1,
                 (None, Some(spare)) => _ = self.spare.remove(spare),
@@ -114,11 +114,19 @@ impl<'a> Account<'a> {
         self.trail.at(request.at.saturating_sub(lag)).earliest.step <= last_step
     }
 
+    /// A refusal stands for `retry_for`. After that, the next record with the same input asks again.
+    fn is_refusal_over(&self, request: &Request) -> bool {
+        let retry_for = self.subject.job.retry_for.unwrap_or(NEVER);
+        self.booked
+            .last()
+            .is_some_and(|last| last.fate == Fate::Refused && last.n < request.n && last.at + retry_for <= request.at)
+    }
+
     /// `max_age` may renew a result in the second half of its life.
     fn is_renewal(&self, request: &Request) -> bool {
         let Some(max_age) = self.subject.job.max_age.filter(|_| request.call == Call::A) else { return false };
         let stored = self.trail.at(request.at).view.a.map(|stamp| stamp.answered);
-        let newest = self.booked.last().map(|last| last.at).max(stored);
+        let newest = self.booked.iter().rfind(|it| it.n <= request.n).map(|last| last.at).max(stored);
         let has_lost_work =
             |since| self.subject.history.troubles.iter().any(|it| it.loses_work() && it.overlaps(since..request.at));
         stored.is_some_and(|stored| stored + max_age / 2 <= request.at)
