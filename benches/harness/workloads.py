@@ -128,6 +128,8 @@ MAIN = [
     ),
 ]
 
+#: Or the draws would be read while most first visits are still pending, and would time those instead.
+LITTLE_PENDING = {"limits": {"max_pending": "1 MiB"}}
 WIDE = [
     Workload(
         "wide-1m",
@@ -136,6 +138,7 @@ WIDE = [
         kind="wide",
         contenders=(*SLUICEBOX, *FLINKS),
         uniform_tail=4_000_000,
+        config=LITTLE_PENDING,
         job=DEFAULT_COLORS,
     ),
     # The first visits are most of the time, so there is one call, in batches.
@@ -145,6 +148,7 @@ WIDE = [
         Stream(records=11_500_000, warm_up=10_500_000, keys=10_000_000, change=0.01, skewed=True, partitions=1),
         kind="wide",
         uniform_tail=1_000_000,
+        config=LITTLE_PENDING,
         job=batched(100, "square"),
     ),
 ]
