@@ -134,26 +134,26 @@ fn assert_caught(sabotage: Sabotage, guarantee: Guarantee, faults: Faults, adapt
 
 #[test]
 fn the_checkers_catch_a_former_owner_that_writes() {
-    assert_caught(Sabotage::NoFence, Guarantee::ForwardOnly, Faults::All, |it| it.store_flakiness = 0.05);
+    assert_caught(Sabotage::IgnoresFences, Guarantee::ForwardOnly, Faults::All, |it| it.store_flakiness = 0.05);
 }
 
 #[test]
 fn the_checkers_catch_a_tombstone_that_misses_its_key() {
-    assert_caught(Sabotage::NoMessageKeyIndex, Guarantee::SerialResult, Faults::None, |it| {
+    assert_caught(Sabotage::ForgetsMessageKeys, Guarantee::SerialResult, Faults::None, |it| {
         (it.job.keying, it.single, it.traffic.moves) = (Keying::ForeignMessageKey, true, false);
     });
 }
 
 #[test]
 fn the_checkers_catch_a_name_that_is_lost_between_keys() {
-    assert_caught(Sabotage::NoClaims, Guarantee::SerialResult, Faults::None, |it| {
+    assert_caught(Sabotage::ForgetsOwners, Guarantee::SerialResult, Faults::None, |it| {
         it.job.emails = Some(Emails::Strings)
     });
 }
 
 #[test]
 fn the_checkers_catch_a_stream_that_waits_for_a_failing_key() {
-    assert_caught(Sabotage::NoPending, Guarantee::Progress, Faults::Apis, |it| {
+    assert_caught(Sabotage::AlwaysFull, Guarantee::Progress, Faults::Apis, |it| {
         (it.is_cramped, it.max_pending, it.traffic.hot) = (false, None, 0.5);
         (it.job.coalesce, it.job.debounce, it.job.immediate, it.job.ttl) = (false, None, false, None);
     });

@@ -23,13 +23,13 @@ use crate::guarantees::job::view::{Place, View};
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Sabotage {
     /// The store takes a former owner's transactions.
-    NoFence,
+    IgnoresFences,
     /// It keeps no index of message keys, so a tombstone finds only the keys that are in memory.
-    NoMessageKeyIndex,
+    ForgetsMessageKeys,
     /// It keeps no owners of names.
-    NoClaims,
+    ForgetsOwners,
     /// It says that it is full, so every waiting record keeps its place in the budget.
-    NoPending,
+    AlwaysFull,
     /// The pipeline gets `coalesce = false`, whatever the job says.
     NoCoalescing,
 }
@@ -101,19 +101,19 @@ impl Link {
         let (sabotage, mut transaction) = (self.world.lock().sabotage, transaction.clone());
         let keys = transaction.keys.iter_mut();
         match sabotage {
-            Some(Sabotage::NoFence) => {
+            Some(Sabotage::IgnoresFences) => {
                 transaction.fences.iter_mut().for_each(|fence| fence.expected = None);
                 for state in keys.filter_map(|key| key.state.as_mut()) {
                     let stored = at_once(store.load(std::slice::from_ref(&state.key), usize::MAX));
                     state.expected = Expected::Version(stored[0].version);
                 }
             }
-            Some(Sabotage::NoMessageKeyIndex) => {
+            Some(Sabotage::ForgetsMessageKeys) => {
                 let entries = keys.flat_map(|key| &mut key.index);
                 entries.for_each(|entry| entry.members.retain(|member| !member.starts_with(UNLISTED)));
             }
-            Some(Sabotage::NoClaims) => keys.flat_map(|key| &mut key.writes).for_each(|write| write.claim = None),
-            Some(Sabotage::NoPending | Sabotage::NoCoalescing) | None => {}
+            Some(Sabotage::ForgetsOwners) => keys.flat_map(|key| &mut key.writes).for_each(|write| write.claim = None),
+            Some(Sabotage::AlwaysFull | Sabotage::NoCoalescing) | None => {}
         }
         transaction
     }
@@ -164,7 +164,7 @@ impl Store for Link {
 
     async fn summary(&self) -> PortResult<Summary> {
         let mut summary = self.reach().await?.summary().await?;
-        if self.world.lock().sabotage == Some(Sabotage::NoPending) {
+        if self.world.lock().sabotage == Some(Sabotage::AlwaysFull) {
             summary.memory_used = 1.0;
         }
         self.reply(Ok(summary)).await
