@@ -130,11 +130,12 @@ MAIN = [
 
 #: Or the draws would be read while most first visits are still pending, and would time those instead.
 LITTLE_PENDING = {"limits": {"max_pending": "1 MiB"}}
+# One partition, or the parts of the topic would overlap as its partitions are read at different speeds.
 WIDE = [
     Workload(
         "wide-1m",
         "a million keys are each visited, then drawn with a skew, then uniformly; 1% of the draws change",
-        Stream(records=6_000_000, warm_up=3_000_000, keys=1_000_000, change=0.01, skewed=True),
+        Stream(records=6_000_000, warm_up=3_000_000, keys=1_000_000, change=0.01, skewed=True, partitions=1),
         kind="wide",
         contenders=(*SLUICEBOX, *FLINKS),
         uniform_tail=4_000_000,
