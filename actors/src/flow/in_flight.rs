@@ -16,8 +16,8 @@ pub struct RecordId(pub usize);
 pub struct Entry {
     /// Grows with each admission.
     pub sequence: u64,
-    /// `None` for a repair.
-    pub place: Option<(Partition, Offset)>,
+    /// `None` for a repair, a wake-up or a rollback.
+    pub source_offset: Option<(Partition, Offset)>,
     bytes: usize,
 }
 
@@ -80,10 +80,10 @@ impl InFlight {
         }
     }
 
-    /// Gives a serial to a record that is finished as soon as it is read.
+    /// Takes the next sequence number without using the budget, and marks any given offset as read.
     #[inline]
-    pub fn pass(&mut self, place: Option<(Partition, Offset)>) -> u64 {
-        if let Some((partition, offset)) = place {
+    pub fn pass(&mut self, source_offset: Option<(Partition, Offset)>) -> u64 {
+        if let Some((partition, offset)) = source_offset {
             self.reach(partition, offset + 1);
         }
         self.next_sequence += 1;
@@ -91,10 +91,10 @@ impl InFlight {
     }
 
     #[inline]
-    pub fn admit(&mut self, place: Option<(Partition, Offset)>, bytes: usize) -> RecordId {
-        let sequence = self.pass(place);
+    pub fn admit(&mut self, source_offset: Option<(Partition, Offset)>, bytes: usize) -> RecordId {
+        let sequence = self.pass(source_offset);
         self.bytes += bytes;
-        RecordId(self.entries.insert(Entry { sequence, place, bytes }))
+        RecordId(self.entries.insert(Entry { sequence, source_offset, bytes }))
     }
 
     #[inline]
@@ -114,7 +114,7 @@ impl InFlight {
 
     /// What has been read and finished, with the ranges skipped since this was last asked.
     pub fn progress(&mut self) -> BTreeMap<Partition, Progress> {
-        let mut holes: Vec<_> = self.entries.iter().filter_map(|(_, entry)| entry.place).collect();
+        let mut holes: Vec<_> = self.entries.iter().filter_map(|(_, entry)| entry.source_offset).collect();
         holes.sort_unstable();
         let progress = self.read.iter().map(|(&partition, read)| {
             let (mut finished, mut from) = (Vec::new(), read.start);

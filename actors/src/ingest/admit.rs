@@ -49,12 +49,12 @@ impl Session {
             let Some((mut message, packed)) = batch.pop() else { break };
             let skimmed = skimmed.pop().flatten();
             let Some(delivery) = self.receive(&mut message) else { continue };
-            let (place, size_bytes) = ((message.partition, message.offset), packed.map_or(0, <[u8]>::len));
+            let (source_offset, size_bytes) = ((message.partition, message.offset), packed.map_or(0, <[u8]>::len));
             if let Some((key, signature)) = skimmed.filter(|_| delivery == Delivery::Stream) {
                 self.note_message_key(&key, &message);
                 if let Some(kept) = self.keep(&key, signature, size_bytes + message.size_bytes()) {
                     skim::overwrite(kept, message, packed);
-                    self.in_flight.pass(Some(place));
+                    self.in_flight.pass(Some(source_offset));
                     continue;
                 }
             }
@@ -138,15 +138,15 @@ impl Session {
     #[inline]
     fn route(&mut self, key: KeyName, input: Input) {
         let (message, size_bytes) = (&input.record.message, input.record.size_bytes());
-        let place = (message.partition, message.offset);
+        let source_offset = (message.partition, message.offset);
         self.note_message_key(&key, message);
         let fingerprint = self.ruleset.rules.repeat_fingerprint(&key, &input);
         let signature = fingerprint.and_then(|fingerprint| self.signature(&key, message, fingerprint));
         if let Some(kept) = signature.and_then(|signature| self.keep(&key, signature, size_bytes)) {
             *kept = input.record.into_message();
-            self.in_flight.pass(Some(place));
+            self.in_flight.pass(Some(source_offset));
         } else if self.has_room_for(&key) {
-            let id = self.in_flight.admit(Some(place), size_bytes);
+            let id = self.in_flight.admit(Some(source_offset), size_bytes);
             self.deliver(
                 key,
                 id,
@@ -163,7 +163,7 @@ impl Session {
     /// partition has a copy, which goes to that partition's keys.
     fn route_tombstone(&mut self, named: Option<KeyName>, input: Input) {
         let (message, first) = (&input.record.message, self.in_flight.next_sequence());
-        let (place, counts) = (Some((message.partition, message.offset)), message.is_original());
+        let (source_offset, counts) = (Some((message.partition, message.offset)), message.is_original());
         let copies = message.extra.as_ref().and_then(|extra| extra.copy).map(|copy| copy.partitions);
         let candidates = self.tombstones.candidates(message.key.as_deref().unwrap_or_default());
         let is_here =
@@ -175,14 +175,14 @@ impl Session {
 
         let known = (!elsewhere.is_empty()).then_some(Outcome::Cleared);
         if keys.is_empty() {
-            self.in_flight.pass(place);
+            self.in_flight.pass(source_offset);
             self.services.metrics.records[known.unwrap_or(Outcome::Filtered) as usize].inc_by(counts.into());
             return;
         }
         self.tombstones.open(first, keys.len(), known);
         let arrival = Arrival::from(input);
         for key in keys {
-            let id = self.in_flight.admit(place, arrival.record.size_bytes());
+            let id = self.in_flight.admit(source_offset, arrival.record.size_bytes());
             let event = Event::Record(arrival.clone(), Admission::of(id));
             self.deliver(key, id, Work::Tombstone(first, counts), None, KeyCommand::Event(event, None));
         }

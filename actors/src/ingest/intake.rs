@@ -30,11 +30,11 @@ impl Ingest {
     }
 
     fn take_records(&mut self, ctx: &mut Context<Self>) {
-        let has_room =
+        let has_room_for_letters =
             self.services.snapshot.lock().status.dead_letters < self.services.settings.limits.max_dead_letters;
         let Some(session) = self.session.as_mut().filter(|_| self.drain.is_none()) else { return };
         match self.gate {
-            Some(Gate::Enabled) if has_room && self.ruleset.is_some() => session.admit(),
+            Some(Gate::Enabled) if has_room_for_letters && self.ruleset.is_some() => session.admit(),
             Some(Gate::Disabled) if session.batch.as_ref().is_none_or(|batch| batch.may_skip) => session.skip(),
             Some(Gate::Disabled) => return self.confirm_disabled(ctx),
             _ => return,

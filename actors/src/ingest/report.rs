@@ -182,12 +182,12 @@ impl Ingest {
         let describe = async move {
             let waiting_for =
                 explanation.await.map_or(Some("its state, from Redis".into()), |explanation| explanation.waiting_for);
-            let place = entry
-                .place
+            let source_offset = entry
+                .source_offset
                 .map_or("a repair".into(), |(partition, offset)| format!("partition {partition}, offset {offset}"));
             let key = key.public().map_or(String::new(), |key| format!(" (key `{key}`)"));
             let waiting_for = waiting_for.as_deref().unwrap_or("the sinks or Redis");
-            blockers.replace(OLDEST, format!("{place}{key} waits for {waiting_for}{limit}"), since);
+            blockers.replace(OLDEST, format!("{source_offset}{key} waits for {waiting_for}{limit}"), since);
         };
         ctx.spawn(describe.into_actor(self));
     }

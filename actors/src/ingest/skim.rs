@@ -1,4 +1,5 @@
-//! The way of a record that repeats its key's last one: a scan, a look-up in the index, and a copy until the checkpoint.
+//! The way of a record that repeats its key's last one: a scan, a look-up among the settled keys in memory, and a copy
+//! until the checkpoint.
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 

@@ -232,7 +232,10 @@ impl Key {
 
     fn save(&mut self) {
         if let Some(reload) = &mut self.reload {
-            reload.owes_save = true;
+            reload.owes_save = reload.has_released_records();
+            if !reload.owes_save {
+                self.context.saved();
+            }
             return;
         }
         if self.state.is_dirty() && (!self.name.is_keyless() || self.state.is_or_must_be_stored()) {

@@ -33,6 +33,15 @@ pub(super) struct Reload {
     rollback: Option<Rollback>,
 }
 
+impl Reload {
+    /// Whether it holds records that the position may pass, so that a checkpoint must wait for the key.
+    pub fn has_released_records(&self) -> bool {
+        let is_released =
+            |(event, _): &(Event, _)| matches!(event, Event::Record(_, admission) if admission.is_released);
+        self.rollback.is_some() || self.inbox.iter().any(is_released)
+    }
+}
+
 #[derive(Default)]
 struct Rollback {
     /// What was handled before, and is not in the store.

@@ -53,7 +53,7 @@ pub struct KeyState {
     stored: StoredFacts,
     unsaved: Unsaved,
     /// The Scheduler has woken the key, or its calls have begun, so it need not queue behind the endpoint's backlog.
-    is_admitted: bool,
+    skips_backlog: bool,
     /// When to look whether the calls that it has started are still queued.
     withdraw_at_ms: Option<i64>,
     /// For overlapping calls: the number of the next job to look at, and each call's input after the jobs before it.

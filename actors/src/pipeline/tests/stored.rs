@@ -43,11 +43,14 @@ fn a_state_of_format_1_opens_and_repeats_no_call() {
 #[test]
 fn a_key_whose_state_cannot_be_read_waits_and_is_never_new() {
     run(async {
-        let rig = Rig::new(ECHO);
+        let mut rig = Rig::new(ECHO);
         put_head(&rig, Some(Bytes::from_static(&[99]))).await;
         rig.red(r#""value":1"#).await.is("", "", "");
         assert!(rig.blocker("stored state").contains("has format 99"));
         rig.take(&record("blue", 2)).await.is("changed", "/c 2", "blue=2");
+        let began = Instant::now();
+        rig.restart().await;
+        assert!(began.elapsed().as_secs_f64() < 1.0, "the last checkpoint does not wait for it");
         rig.watch(async |rig| put_head(rig, None).await).await.is("changed", "/c 1", "red=1");
     });
 }

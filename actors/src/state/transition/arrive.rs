@@ -140,7 +140,7 @@ impl Transition<'_> {
         let is_first = self.state.queue.is_empty();
         self.state.queue.number(&mut job);
         if is_first {
-            self.state.is_admitted = false;
+            self.state.skips_backlog = false;
             if self.run(job) {
                 self.state.wait = None;
             }

@@ -41,7 +41,7 @@ impl Transition<'_> {
         if let Some(wait) = self.state.wait.as_mut().filter(|_| job.delivery.is_background()) {
             wait.lane.cause = Cause::Background;
         }
-        self.state.is_admitted &= job.calls.running > 0;
+        self.state.skips_backlog &= job.calls.running > 0;
         true
     }
 
@@ -146,7 +146,7 @@ impl Transition<'_> {
         let has_begun = job.calls.have_begun || job.calls.running > 0;
         match self.state.queue.is_parked(job) {
             false if has_begun => Standing::UnderWay,
-            true if self.state.is_admitted || job.calls.running > 0 => Standing::Admitted,
+            true if self.state.skips_backlog || job.calls.running > 0 => Standing::Admitted,
             true => Standing::Parked,
             false => Standing::New,
         }
@@ -182,10 +182,10 @@ impl Transition<'_> {
             skips_cache,
         });
         job.calls.running += 1;
-        if !self.state.is_admitted && !job.calls.have_begun {
+        if !self.state.skips_backlog && !job.calls.have_begun {
             self.state.withdraw_at_ms.get_or_insert(self.context.now_ms + super::park::PATIENCE_MS);
         }
-        self.state.is_admitted = true;
+        self.state.skips_backlog = true;
     }
 
     pub(super) fn take_result(&mut self, CallResult { id, input, reply }: CallResult) {

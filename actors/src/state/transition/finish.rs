@@ -254,7 +254,7 @@ impl Transition<'_> {
         hold.first_failed_us = first_failed_us.or(failed_us);
         hold.fail(failure.cause.clone(), self.context.now_ms, key);
         self.state.wait = Some(Wait { lane: Lane::new(Cause::Rules, ""), due_ms: hold.due_ms });
-        self.state.is_admitted = false;
+        self.state.skips_backlog = false;
         job.is_dirty = true;
         true
     }

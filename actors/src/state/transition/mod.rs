@@ -117,7 +117,7 @@ impl<'a> Transition<'a> {
         }
         if self.state.queue.is_empty() {
             (self.state.wait, self.state.ahead, self.state.withdraw_at_ms) = (None, None, None);
-            self.state.is_admitted = false;
+            self.state.skips_backlog = false;
         }
     }
 

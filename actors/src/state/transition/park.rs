@@ -121,7 +121,7 @@ impl Transition<'_> {
         let name = self.rules.call_names.get(call).map_or("", String::as_str);
         self.state.wait = Some(Wait { lane: Lane::new(cause, name), due_ms: job.queued_ms });
         self.state.queue.in_memory().for_each(|job| job.calls.stop(&mut self.effects.cancel, |_| true));
-        (self.state.is_admitted, self.state.ahead) = (false, None);
+        (self.state.skips_backlog, self.state.ahead) = (false, None);
     }
 
     /// Whether all jobs are parked and nothing is under way, so that the key may leave memory. The Scheduler passes over

@@ -59,7 +59,7 @@ impl Transition<'_> {
         let newest_ms = self.state.body.results.iter().map(|saved| saved.at_ms).max().unwrap_or_default();
         job.salt ^= if delivery.is_background() { self.rules.digest ^ newest_ms as u64 } else { 0 };
         if self.state.queue.is_empty() {
-            self.state.is_admitted = delivery.is_background();
+            self.state.skips_backlog = delivery.is_background();
         }
         self.state.queue.number(&mut job);
         self.state.queue.put(job);
@@ -149,7 +149,7 @@ impl Transition<'_> {
                 Cause::Renewal => {}
                 Cause::Expiry => self.expire(partition, found.clone()),
                 _ => {
-                    self.state.is_admitted = true;
+                    self.state.skips_backlog = true;
                     self.advance();
                 }
             }
