@@ -38,6 +38,8 @@ pub struct Settings {
     /// What rules are checked against before there are ports. A pipeline that starts takes both from its ports.
     pub has_sinks: bool,
     pub is_finite: bool,
+    /// Records are made from plain text, in which no word has a special meaning.
+    pub is_text: bool,
     /// How many shards of keys share the one thread, if `limits.threads` is 0. Default: one.
     pub shards: usize,
     pub clock: Clock,

@@ -97,6 +97,7 @@ fn settings(sections: &Sections) -> Settings {
         version: sections.source.version().map(Into::into),
         has_sinks: !sections.sinks.is_empty(),
         is_finite: sections.source.is_file(),
+        is_text: sections.source.format().format == crate::connector::format::Format::Text,
         rules: sections.rules.clone(),
         endpoints: sections.endpoints.clone(),
         limits: sections.limits.clone(),

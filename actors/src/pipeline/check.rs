@@ -101,6 +101,7 @@ pub(crate) fn context(settings: &Settings) -> Result<CompileContext, Invalid> {
         keyless_only: settings.keyless_only,
         has_sinks: settings.has_sinks,
         is_finite: settings.is_finite,
+        is_text: settings.is_text,
         max_record_bytes: limits.max_record.as_u64() as usize,
         state_ttl: settings.state_ttl,
     })

@@ -88,7 +88,9 @@ impl Rules {
     #[inline]
     pub fn admit(&self, mut message: Message, delivery: Delivery) -> (Option<KeyName>, Input) {
         // A flattened Debezium event is plain JSON, which no decoder has seen.
-        if message.extra.as_ref().is_none_or(|extra| extra.op.is_none() && extra.fault.is_none()) {
+        if !self.context.is_text
+            && message.extra.as_ref().is_none_or(|extra| extra.op.is_none() && extra.fault.is_none())
+        {
             super::placeholder::mark(&mut message);
         }
         let mut input = Input { record: Record::bare(message), kind: Kind::Record, delivery };

@@ -60,6 +60,7 @@ pub struct CompileContext {
     pub has_sinks: bool,
     /// The source is read once and ends, so nothing is pending and no time passes.
     pub is_finite: bool,
+    pub is_text: bool,
     pub max_record_bytes: usize,
     pub state_ttl: Option<Duration>,
 }
