@@ -32,6 +32,8 @@ pub(super) struct Lanes {
     /// By endpoint.
     throughputs: Vec<Throughput>,
     session: u64,
+    /// How many rounds in a row have woken a backfill's keys, and left the endpoints idle. Each doubles its share.
+    idle_rounds: u32,
     /// By group.
     cursors: BTreeMap<String, Cursor>,
 }
@@ -62,7 +64,7 @@ type DueKey = (KeyName, Partition, Wait);
 impl Lanes {
     pub fn new(directory: Arc<Directory>, endpoints: usize) -> Self {
         let throughputs = std::iter::repeat_with(Throughput::new).take(endpoints).collect();
-        Self { directory, throughputs, session: 0, cursors: BTreeMap::new() }
+        Self { directory, throughputs, session: 0, idle_rounds: 0, cursors: BTreeMap::new() }
     }
 
     /// The keys to wake now, and the Unix millisecond when there may be more.
@@ -81,6 +83,9 @@ impl Lanes {
         let mut rooms: Vec<usize> = self.throughputs.iter_mut().enumerate().map(update).collect();
         let mut backlogs = vec![false; rooms.len()];
         let (pools, next_ms) = self.readings(services, orders, summary);
+        if !is_backfilling || !self.is_backfill_idle(services) {
+            self.idle_rounds = 0;
+        }
         for (pool, mut readings) in pools {
             let spare = |endpoint: usize| if backlogs[endpoint] { 0 } else { rooms[endpoint] };
             let room = match pool {
@@ -97,15 +102,16 @@ impl Lanes {
                             live.breaker.is_probe_due(false, services.clock.now_ms()).into()
                         }
                     })
-                    .map(
-                        |room| if self.is_backfill_idle(services) && room > 0 { room.max(FREE_ROOM / 4) } else { room },
-                    )
+                    .map(|room| (room << self.idle_rounds).min(room.max(FREE_ROOM / 4)))
                     .min()
                     .unwrap_or(FREE_ROOM.saturating_sub(services.waking.get())),
                 Pool::Probe(..) => 1,
             };
             readings.sort_by_key(|reading| reading.first);
             let taken = self.read(services, &readings, room, &mut keys).await?;
+            if pool == Pool::Backfill && taken > 0 {
+                self.idle_rounds = (self.idle_rounds + 1).min(10);
+            }
             if let Pool::Live(endpoint) | Pool::Background(endpoint) = pool {
                 rooms[endpoint] -= taken;
             }
