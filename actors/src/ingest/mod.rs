@@ -124,6 +124,12 @@ impl Actor for Ingest {
 impl Ingest {
     /// Not an interval, which would make up for every tick that it missed while the clock jumped ahead.
     fn tick(&mut self, ctx: &mut Context<Self>) {
+        // A checkpoint would find the fence moved, but not while it waits for a key whose load that fence refuses.
+        let is_stuck = |session: &Session| session.is_checkpointing() && session.shared.read_fence.has_refused();
+        if self.drain.is_none() && self.session.as_ref().is_some_and(is_stuck) {
+            self.services.metrics.fenced.inc();
+            self.start_over("Redis refused a read: another owner wrote, or it lost its tail", ctx);
+        }
         self.checkpoint(true);
         self.report(ctx);
         ctx.run_later(TICK, Self::tick);

@@ -1,6 +1,6 @@
 //! Fences reads, as the store fences writes.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::PartitionOwnership;
 use crate::port::{Partition, PortResult, Store, Token, Unavailable};
@@ -14,16 +14,22 @@ pub struct ReadFence {
     /// Every transaction moves all the fences, so any one will do. `None` if there are none.
     partition: Option<Partition>,
     token: AtomicU64,
+    has_refused: AtomicBool,
 }
 
 impl ReadFence {
     pub fn of(claim: &PartitionOwnership) -> Self {
         let partition = claim.fence.and(claim.positions.keys().next().copied());
-        Self { partition, token: claim.fence.unwrap_or_default().0.into() }
+        Self { partition, token: claim.fence.unwrap_or_default().0.into(), has_refused: false.into() }
     }
 
     pub fn advance(&self, applied: Token) {
         self.token.store(applied.0, Ordering::Release);
+    }
+
+    /// Whether a read has found that this assignment cannot go on.
+    pub fn has_refused(&self) -> bool {
+        self.has_refused.load(Ordering::Relaxed)
     }
 
     /// The result of `read`, if the store still has every transaction of this assignment.
@@ -33,6 +39,7 @@ impl ReadFence {
         // Read after the states, so that it cannot come from before a loss that they come from after.
         match self.partition {
             Some(partition) if !store.fence(partition).await?.is_at_or_after(applied) => {
+                self.has_refused.store(true, Ordering::Relaxed);
                 Err(Unavailable(format!("Redis lost its tail, or partition {partition} has another owner")))
             }
             _ => Ok(states),
