@@ -7,7 +7,7 @@ RUN cargo install --locked --path . --root /installed
 
 FROM debian:bookworm-slim
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends ca-certificates \
+    && apt-get install --yes --no-install-recommends ca-certificates libssl3 \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /installed/bin/sluicebox /usr/local/bin/
 USER 65534:65534
