@@ -13,15 +13,15 @@ use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::memory::MemoryStore;
 use sluicebox_actors::pipeline::{Pipeline, Ports};
 use sluicebox_actors::port::{
-    Api, Assignment, Batch, Clock, HttpRequest, HttpResponse, Message, OffsetSpec, Offsets, Partition, PortResult,
-    Position, Source, SourceKind, TransportError,
+    Api, Assignment, Batch, Clock, HttpRequest, HttpResponse, Message, Offset, OffsetSpec, Offsets, Partition,
+    PortResult, Position, Source, SourceKind, TransportError,
 };
 use sluicebox_actors::settings::Settings;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, advance, pause, sleep};
 
 const MINUTE: Duration = Duration::from_secs(60);
-const PARTITIONS: Partition = 3;
+const PARTITIONS: usize = 3;
 
 /// One partition of a topic that holds `count` tickets in each, of 200 to 1,800 characters.
 struct Tickets {
@@ -46,8 +46,10 @@ impl Source for Tickets {
     }
 
     async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
-        let partitions = if spec == OffsetSpec::Committed { 0..0 } else { 0..PARTITIONS };
-        Ok(partitions.map(|partition| (partition, if spec == OffsetSpec::Latest { self.count } else { 0 })).collect())
+        let partitions = Partition::all(if spec == OffsetSpec::Committed { 0 } else { PARTITIONS });
+        Ok(partitions
+            .map(|partition| (partition, Offset(if spec == OffsetSpec::Latest { self.count } else { 0 })))
+            .collect())
     }
 
     fn read(&self, starts: Offsets) -> mpsc::Receiver<Batch> {
@@ -56,14 +58,14 @@ impl Source for Tickets {
             let text = "x".repeat(fastrand::Rng::with_seed(offset as u64).usize(200..1800));
             Message::new(
                 self.partition,
-                offset,
+                Offset(offset),
                 0,
                 Some(key.as_bytes()),
                 Some(json!({"text": text}).to_string().into()),
             )
         };
         let (sender, receiver) = mpsc::channel(1);
-        let messages = (starts[&self.partition]..self.count).map(message).collect();
+        let messages = (starts[&self.partition].0..self.count).map(message).collect();
         sender.try_send(Batch { messages, ..Batch::default() }).unwrap();
         *self.sender.lock() = Some(sender);
         receiver
@@ -165,7 +167,7 @@ impl World {
             };
             Pipeline::start(settings.clone(), ports).unwrap()
         };
-        (0..PARTITIONS).map(start).collect()
+        Partition::all(PARTITIONS).map(start).collect()
     }
 }
 
@@ -211,5 +213,5 @@ async fn a_monthly_budget_holds_across_restarts_and_the_next_month_finishes_the_
     assert_eq!(world.model.spent(), spent);
     advance(24 * 60 * MINUTE).await;
     sleep(MINUTE).await;
-    assert_eq!(world.store.values().len() as i64, i64::from(PARTITIONS) * world.tickets);
+    assert_eq!(world.store.values().len() as i64, PARTITIONS as i64 * world.tickets);
 }

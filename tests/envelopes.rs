@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use sluicebox::connector::file::FileSource;
 use sluicebox::connector::format::{Decoder, Format, decoded};
-use sluicebox_actors::port::{Message, Offsets, Source};
+use sluicebox_actors::port::{Message, Offset, Offsets, Partition, Source};
 
 use crate::support::colors::Colors;
 use crate::support::sluicebox::Launch;
@@ -110,7 +110,7 @@ fn what_debezium_writes_besides_changes_is_filtered() {
 #[tokio::test]
 async fn a_dead_letter_is_decoded_under_the_present_settings_and_never_twice() {
     let letter = |payload: &str, fault: Option<&str>| {
-        let mut message = Message::new(0, 0, 0, None, Some(payload.into()));
+        let mut message = Message::new(Partition(0), Offset(0), 0, None, Some(payload.into()));
         message.extra_mut().fault = fault.map(Into::into);
         message
     };

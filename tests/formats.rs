@@ -15,7 +15,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use sluicebox::connector::format::{Decoder, FormatSettings, Session};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::Message;
+use sluicebox_actors::port::{Message, Offset, Partition};
 
 use crate::support::api::{Answer, Api, Call};
 use crate::support::colors::Colors;
@@ -75,13 +75,13 @@ fn registry_of(kind: &str, schema: &str) -> Api {
 }
 
 fn framed(data: &[u8]) -> Message {
-    Message::new(0, 0, 0, None, Some([b"\0\0\0\0\x01", data].concat()))
+    Message::new(Partition(0), Offset(0), 0, None, Some([b"\0\0\0\0\x01", data].concat()))
 }
 
 /// As the Kafka source delivers it.
 fn message(name: &str) -> Message {
     let sample = &SAMPLES.messages[name];
-    let mut message = Message::new(0, 0, 0, sample.key.as_deref(), Some(sample.value.clone()));
+    let mut message = Message::new(Partition(0), Offset(0), 0, sample.key.as_deref(), Some(sample.value.clone()));
     for (name, value) in &sample.headers {
         message.extra_mut().headers.push((name.clone(), BASE64_STANDARD.encode(value)));
     }
@@ -190,7 +190,7 @@ async fn a_schema_cannot_pose_as_a_well_known_type() {
 #[actix::test]
 async fn a_binary_key_that_looks_framed_is_dead_and_names_the_setting() {
     let api = registry_of("JSON", "{}");
-    let message = Message::new(0, 0, 0, Some(&(1_u64 << 24).to_be_bytes()), Some(b"{}".into()));
+    let message = Message::new(Partition(0), Offset(0), 0, Some(&(1_u64 << 24).to_be_bytes()), Some(b"{}".into()));
     assert!(decode(&mut session("json", &api), message).await.unwrap_err().contains("`plain_keys = true`"));
 }
 
@@ -211,7 +211,9 @@ async fn what_cannot_be_decoded_says_why() {
         (b"\0\x80\0\0\0", "no registry has an id that large"),
         (b"\0\0\0\0\x02", "nested deeper"),
     ] {
-        let fault = decode(&mut session, Message::new(0, 0, 0, None, Some(payload.into()))).await.unwrap_err();
+        let fault = decode(&mut session, Message::new(Partition(0), Offset(0), 0, None, Some(payload.into())))
+            .await
+            .unwrap_err();
         assert!(fault.contains(cause), "{fault}");
     }
 }

@@ -8,7 +8,7 @@ use rdkafka::message::{Header, Headers, OwnedHeaders};
 use rdkafka::producer::Producer;
 use serde_json::{Value, json};
 use sluicebox::connector::kafka::{Connection, KafkaSink};
-use sluicebox_actors::port::{Origin, Row, Sink};
+use sluicebox_actors::port::{Offset, Origin, Row, Sink};
 
 use crate::support::colors::{Colors, record};
 use crate::support::topic::{Topic, brokers};
@@ -282,7 +282,7 @@ fn the_sink_delivers_a_keys_rows_once_and_in_order_whatever_the_topic_refuses() 
         // Many batches, of which the last would fit. Every 500th row is one that the topic cannot take.
         let is_refused = |offset| offset % 500 == 250;
         let row = |offset: i64| Row {
-            origin: Origin { offset, ..Origin::default() },
+            origin: Origin { offset: Offset(offset), ..Origin::default() },
             key: (!is_refused(offset)).then(|| "red".into()),
             json: Some(json!([offset, "x".repeat(if is_refused(offset) { 30_000 } else { 400 })]).to_string()),
         };

@@ -10,7 +10,7 @@ use rdkafka::ClientConfig;
 use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
 use rdkafka::producer::Producer;
 use sluicebox::connector::kafka::{Connection, KafkaSource, Scale, SourceOptions};
-use sluicebox_actors::port::{Batch, OffsetSpec, Offsets, Source};
+use sluicebox_actors::port::{Batch, Offset, OffsetSpec, Offsets, Partition, Source};
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc::Receiver;
 
@@ -35,12 +35,16 @@ fn read(system: &SystemRunner, brokers: &str, topic: &Topic, end: i64) -> (Kafka
     let source = KafkaSource::new(options, Default::default());
     let reading = async {
         source.assignment().await;
-        let mut batches = source.read(Offsets::from([(0, 0)]));
-        while !batches.recv().await.unwrap().reached.contains(&(0, end)) {}
+        let mut batches = source.read(at(0));
+        while !batches.recv().await.unwrap().reached.contains(&(Partition(0), Offset(end))) {}
         batches
     };
     let batches = system.block_on(async { tokio::time::timeout(PATIENCE, reading).await.unwrap() });
     (source, batches)
+}
+
+fn at(offset: i64) -> Offsets {
+    Offsets::from([(Partition(0), Offset(offset))])
 }
 
 fn data_directory(system: &SystemRunner, broker: &Broker) -> PathBuf {
@@ -57,7 +61,7 @@ fn a_log_that_lost_its_tail_and_grew_again_is_found_out() {
     (0..3).for_each(|_| topic.send("kept"));
     let kept_bytes = fs::metadata(&segment).unwrap().len();
     (0..2).for_each(|_| topic.send("lost"));
-    let before = read(&system, &broker.address, &topic, 5).0.leader_epoch(0).unwrap();
+    let before = read(&system, &broker.address, &topic, 5).0.leader_epoch(Partition(0)).unwrap();
 
     // As after a power cut, or the election of a replica that was behind.
     broker.kill();
@@ -67,14 +71,14 @@ fn a_log_that_lost_its_tail_and_grew_again_is_found_out() {
     (0..4).for_each(|_| topic.send("new"));
 
     let (source, _batches) = read(&system, &broker.address, &topic, 7);
-    let after = source.leader_epoch(0).unwrap();
-    assert!(after > before && source.leader_epoch(1).is_none());
+    let after = source.leader_epoch(Partition(0)).unwrap();
+    assert!(after > before && source.leader_epoch(Partition(1)).is_none());
     let truncations = |offset, epoch| {
-        let read = BTreeMap::from([(0, (offset, epoch)), (1, (0, 0))]);
+        let read = BTreeMap::from([(Partition(0), (Offset(offset), epoch)), (Partition(1), (Offset::FIRST, 0))]);
         wait_for("the leader answers", || system.block_on(source.truncations(read.clone())).ok())
     };
-    assert_eq!(truncations(5, before), Offsets::from([(0, 3)]));
-    assert_eq!(truncations(9, before), Offsets::from([(0, 3)]));
+    assert_eq!(truncations(5, before), at(3));
+    assert_eq!(truncations(9, before), at(3));
     for (offset, epoch) in [(2, before), (3, before), (5, after), (7, after)] {
         assert_eq!(truncations(offset, epoch), Offsets::new(), "{offset} of {epoch}");
     }
@@ -115,6 +119,6 @@ fn the_end_for_lag_lies_behind_an_open_transaction() {
     open.begin_transaction().unwrap();
     topic.send("held");
     let (source, _batches) = read(&system, &brokers(), &topic, 1);
-    eventually_eq(|| system.block_on(source.ends()).ok(), Some(Offsets::from([(0, 2)])));
+    eventually_eq(|| system.block_on(source.ends()).ok(), Some(at(2)));
     open.abort_transaction(PATIENCE).unwrap();
 }

@@ -9,7 +9,7 @@ use crate::enrich::SharedEndpoint;
 use crate::enrich::cache::Cache;
 use crate::enrich::handle::Handover;
 use crate::live::gauges::{Gauge, PendingBytes};
-use crate::port::{ApiFactory, Clock, Source, SourceKind, Store, Token};
+use crate::port::{ApiFactory, Clock, InstanceId, Source, SourceKind, Store};
 use crate::rules::CompileContext;
 use crate::settings::Settings;
 use crate::status::StatusSnapshot;
@@ -20,7 +20,7 @@ pub struct Services {
     pub settings: Settings,
     pub context: CompileContext,
     /// Names this process as the holder of the lease.
-    pub instance: Token,
+    pub instance: InstanceId,
     pub clock: Clock,
     pub source: Arc<dyn Source>,
     pub store: Arc<dyn Store>,

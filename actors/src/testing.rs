@@ -84,13 +84,13 @@ pub fn settings(rules: &str) -> Settings {
     }
 }
 
-pub fn message(offset: Offset, payload: &str) -> port::Message {
-    let mut message = port::Message::new(0, offset, offset, None, Some(payload.into()));
+pub fn message(offset: i64, payload: &str) -> port::Message {
+    let mut message = port::Message::new(Partition(0), Offset(offset), offset, None, Some(payload.into()));
     message.origin.log = 1;
     message
 }
 
-pub fn color(offset: Offset, color: &str, value: i64) -> port::Message {
+pub fn color(offset: i64, color: &str, value: i64) -> port::Message {
     message(offset, &format!(r#"{{"color":"{color}","value":{value}}}"#))
 }
 
@@ -114,7 +114,7 @@ impl FakeSource {
 
     fn on(log: watch::Sender<Vec<port::Message>>, committed: Arc<parking_lot::Mutex<Offsets>>) -> Arc<Self> {
         let (assign, assignments) = mpsc::unbounded_channel();
-        assign.send(Assignment { topic_id: 1, partitions: vec![0, 1], released: None }).unwrap();
+        assign.send(Assignment { topic_id: 1, partitions: vec![Partition(0), Partition(1)], released: None }).unwrap();
         Arc::new(Self { log, committed, assign, assignments: assignments.into() })
     }
 
@@ -126,7 +126,11 @@ impl FakeSource {
     }
 
     pub fn end(&self, partition: Partition) -> Offset {
-        self.log.borrow().iter().rfind(|message| message.partition == partition).map_or(0, |last| last.offset + 1)
+        self.log
+            .borrow()
+            .iter()
+            .rfind(|message| message.partition == partition)
+            .map_or(Offset(0), |last| last.offset.next())
     }
 }
 
@@ -143,8 +147,10 @@ impl Source for FakeSource {
     async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
         Ok(match spec {
             OffsetSpec::Committed => self.committed.lock().clone(),
-            OffsetSpec::Latest => [(0, self.end(0)), (1, self.end(1))].into(),
-            OffsetSpec::Earliest | OffsetSpec::Time(_) => [(0, 0), (1, 0)].into(),
+            OffsetSpec::Latest => Partition::all(2).map(|partition| (partition, self.end(partition))).collect(),
+            OffsetSpec::Earliest | OffsetSpec::Time(_) => {
+                Partition::all(2).map(|partition| (partition, Offset::FIRST)).collect()
+            }
         })
     }
 

@@ -11,7 +11,8 @@ use chrono::Utc;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use sluicebox_actors::port::{
-    Assignment, Batch, Message, OffsetSpec, Offsets, Partition, PortResult, Position, Source, SourceKind, Unavailable,
+    Assignment, Batch, Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Position, Source, SourceKind,
+    Unavailable,
 };
 use tokio::sync::mpsc;
 
@@ -67,11 +68,11 @@ impl Source for FileSource {
             std::future::pending::<()>().await;
         }
         // No run continues another: the file may have changed.
-        Assignment { topic_id: fastrand::u64(1..u64::MAX), partitions: vec![0], released: None }
+        Assignment { topic_id: fastrand::u64(1..u64::MAX), partitions: vec![Partition(0)], released: None }
     }
 
     async fn locate(&self, _: OffsetSpec) -> PortResult<Offsets> {
-        Ok(Offsets::from([(0, 0)]))
+        Ok(Offsets::from([(Partition(0), Offset::FIRST)]))
     }
 
     fn read(&self, _: Offsets) -> mpsc::Receiver<Batch> {
@@ -174,7 +175,7 @@ fn send_lines(input: impl Read, format: Format, batches: &mpsc::Sender<Batch>) -
             if messages.is_empty() {
                 now_us = Utc::now().timestamp_micros();
             }
-            let mut message = Message::new(0, number, now_us, None, Some(content.to_vec()));
+            let mut message = Message::new(Partition(0), Offset(number), now_us, None, Some(content.to_vec()));
             if too_long {
                 message.extra_mut().fault =
                     Some(format!("{LONG_LINE}{number} is longer than {} MiB", MAX_LINE_BYTES >> 20));
@@ -192,8 +193,11 @@ fn send_lines(input: impl Read, format: Format, batches: &mpsc::Sender<Batch>) -
         line.clear();
         // Without a whole line in the buffer the next read may block, or fail.
         if messages.len() >= BATCH_MESSAGES || !input.buffer().contains(&b'\n') {
-            let batch =
-                Batch { messages: std::mem::take(&mut messages), reached: vec![(0, number + 1)], ..Batch::default() };
+            let batch = Batch {
+                messages: std::mem::take(&mut messages),
+                reached: vec![(Partition(0), Offset(number + 1))],
+                ..Batch::default()
+            };
             if batches.blocking_send(batch).is_err() {
                 break;
             }
@@ -220,7 +224,7 @@ mod tests {
     }
 
     fn lines(input: &[u8]) -> Vec<(i64, Vec<u8>)> {
-        messages(input).into_iter().map(|message| (message.offset, message.payload.unwrap())).collect()
+        messages(input).into_iter().map(|message| (message.offset.0, message.payload.unwrap())).collect()
     }
 
     #[test]
@@ -242,7 +246,7 @@ mod tests {
         let read = messages(io::repeat(b'x').take(MAX_LINE_BYTES as u64 * 2).chain(&b"\n{}\n"[..]));
         assert_eq!(read[0].extra.as_ref().unwrap().fault.as_deref(), Some("line 1 is longer than 16 MiB"));
         assert_eq!(read[0].size_bytes(), EXCERPT_BYTES);
-        assert_eq!((read[1].offset, read[1].payload.as_deref()), (2, Some(&b"{}"[..])));
+        assert_eq!((read[1].offset.0, read[1].payload.as_deref()), (2, Some(&b"{}"[..])));
     }
 
     #[test]

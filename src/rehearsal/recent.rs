@@ -1,9 +1,10 @@
 //! A topic's latest records, read without joining its consumer group or committing anything.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{Message, Offset, OffsetSpec, Offsets, PortResult, Source, Unavailable};
+use sluicebox_actors::port::{Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Source, Unavailable};
 use tokio::time::timeout;
 
 use crate::config::Sections;
@@ -28,7 +29,7 @@ pub async fn recent(sections: &Sections, count: u32) -> PortResult<Option<Vec<Me
     let mut messages = read.map_err(|_| too_slow)??;
     interleave(&mut messages);
     for (message, offset) in messages.iter_mut().zip(0..) {
-        (message.partition, message.offset, message.origin.log) = (0, offset, 1);
+        (message.partition, message.offset, message.origin.log) = (Partition(0), Offset(offset), 1);
     }
     Ok(Some(messages))
 }
@@ -37,10 +38,11 @@ async fn read(source: &dyn Source, count: u32, mut bytes_left: u64) -> PortResul
     source.assignment().await;
     let earliest = source.locate(OffsetSpec::Earliest).await?;
     let mut ends = source.locate(OffsetSpec::Latest).await?;
-    let first = |partition| earliest.get(&partition).copied().unwrap_or(0);
+    let first = |partition| earliest.get(&partition).copied().unwrap_or_default();
     ends.retain(|&partition, end| *end > first(partition));
-    let share = Offset::from(count.div_ceil(ends.len().max(1) as u32));
-    let starts: Offsets = ends.iter().map(|(&partition, end)| (partition, first(partition).max(end - share))).collect();
+    let share = i64::from(count.div_ceil(ends.len().max(1) as u32));
+    let starts: Offsets =
+        ends.iter().map(|(&partition, end)| (partition, first(partition).max(Offset(end.0 - share)))).collect();
 
     let mut messages = Vec::new();
     let mut batches = source.read(starts);
@@ -48,7 +50,7 @@ async fn read(source: &dyn Source, count: u32, mut bytes_left: u64) -> PortResul
         let batch = batches.recv().await.ok_or_else(|| Unavailable("the topic changed while it was read".into()))?;
         let mut reached = batch.reached;
         for message in batch.messages {
-            reached.push((message.partition, message.offset + 1));
+            reached.push((message.partition, message.offset.next()));
             if ends.get(&message.partition).is_some_and(|end| message.offset < *end) {
                 bytes_left = bytes_left.saturating_sub(message.size_bytes() as u64);
                 messages.push(message);
@@ -65,7 +67,7 @@ async fn read(source: &dyn Source, count: u32, mut bytes_left: u64) -> PortResul
 
 /// Orders the records as a pipeline that keeps up would meet them: by time, but each partition's by offset.
 fn interleave(messages: &mut Vec<Message>) {
-    let mut clocks = Offsets::new();
+    let mut clocks = BTreeMap::new();
     let stamp = |message: Message| {
         let clock = clocks.entry(message.partition).or_insert(i64::MIN);
         *clock = message.origin.timestamp_us.max(*clock);

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use sluicebox_actors::port::{
-    Api, ApiFactory, Assignment, Batch, HttpRequest, HttpResponse, Message, OffsetSpec, Offsets, Partition, PortResult,
-    Position, Refusal, Row, Sink, Source, SourceKind, TransportError,
+    Api, ApiFactory, Assignment, Batch, HttpRequest, HttpResponse, Message, Offset, OffsetSpec, Offsets, Partition,
+    PortResult, Position, Refusal, Row, Sink, Source, SourceKind, TransportError,
 };
 use sluicebox_actors::rules::request::Request;
 use tokio::sync::mpsc;
@@ -40,7 +40,7 @@ impl Script {
 
 /// All the messages of a finite source.
 pub async fn read_all(source: &dyn Source) -> PortResult<Vec<Message>> {
-    let (mut batches, mut messages) = (source.read(Offsets::from([(0, 0)])), Vec::new());
+    let (mut batches, mut messages) = (source.read(Offsets::from([(Partition(0), Offset::FIRST)])), Vec::new());
     while let Some(batch) = batches.recv().await {
         messages.extend(batch.messages);
         if let Some(end) = batch.end {
@@ -61,11 +61,11 @@ impl Source for Script {
         if self.assigned.swap(true, Ordering::Relaxed) {
             pending::<()>().await;
         }
-        Assignment { topic_id: 1, partitions: vec![0], released: None }
+        Assignment { topic_id: 1, partitions: vec![Partition(0)], released: None }
     }
 
     async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
-        Ok(if spec == OffsetSpec::Committed { Offsets::new() } else { Offsets::from([(0, 0)]) })
+        Ok(if spec == OffsetSpec::Committed { Offsets::new() } else { Offsets::from([(Partition(0), Offset::FIRST)]) })
     }
 
     fn read(&self, _: Offsets) -> mpsc::Receiver<Batch> {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use sluicebox::connector::google::{BigQuerySettings, BigQuerySink, ProbeError};
-use sluicebox_actors::port::{Origin, Refusal, Row, Sink};
+use sluicebox_actors::port::{Offset, Origin, Refusal, Row, Sink};
 
 use super::fake_bigquery::{FakeBigQuery, Turn};
 use crate::support::proxy::Proxy;
@@ -14,7 +14,7 @@ fn start() -> (FakeBigQuery, BigQuerySink) {
 }
 
 fn row(offset: i64, json: &str) -> Row {
-    Row { origin: Origin { offset, ..Origin::default() }, key: None, json: Some(json.into()) }
+    Row { origin: Origin { offset: Offset(offset), ..Origin::default() }, key: None, json: Some(json.into()) }
 }
 
 fn rows(count: i64, data: &str) -> Vec<Row> {

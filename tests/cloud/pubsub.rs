@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use sluicebox::connector::google::{ProbeError, PubSubFeed, PubSubSource, probe_subscription};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{Batch, ControlFeed, Message, Offsets, Origin, Position, Source};
+use sluicebox_actors::port::{Batch, ControlFeed, Message, Offset, Offsets, Origin, Partition, Position, Source};
 use sluicebox_actors::settings::Limits;
 use tokio::sync::mpsc::Receiver;
 
@@ -26,7 +26,8 @@ async fn receive(batches: &mut Receiver<Batch>, count: usize) -> Vec<Message> {
 }
 
 fn commit(source: &PubSubSource, finished: impl IntoIterator<Item = Range<i64>>) {
-    source.commit(&[(0, Position { finished: finished.into_iter().collect(), ..Position::default() })].into());
+    let finished = finished.into_iter().map(|range| Offset(range.start)..Offset(range.end)).collect();
+    source.commit(&[(Partition(0), Position { finished, ..Position::default() })].into());
 }
 
 #[tokio::test]
@@ -39,12 +40,12 @@ async fn a_message_keeps_its_key_attributes_id_and_time() {
     let source = source(&fake, 10);
     let messages = receive(&mut source.read(Offsets::new()), 2).await;
 
-    let origin = Origin { log: Origin::UNORDERED, partition: 0, offset: 100, timestamp_us: 1 };
-    let mut expected = Message { origin, ..Message::new(0, 0, 0, Some(b"red"), Some(b"{}".into())) };
+    let origin = Origin { log: Origin::UNORDERED, partition: Partition(0), offset: Offset(100), timestamp_us: 1 };
+    let mut expected = Message { origin, ..Message::new(Partition(0), Offset(0), 0, Some(b"red"), Some(b"{}".into())) };
     expected.extra_mut().headers = vec![("a".into(), "1".into()), ("b".into(), "2".into())];
     assert_eq!(messages[0], expected);
-    assert_eq!((messages[1].offset, &messages[1].key, &messages[1].payload), (1, &None, &Some(Vec::new())));
-    assert!(messages[1].origin.offset > 101);
+    assert_eq!((messages[1].offset.0, &messages[1].key, &messages[1].payload), (1, &None, &Some(Vec::new())));
+    assert!(messages[1].origin.offset > Offset(101));
 }
 
 #[tokio::test]
@@ -60,8 +61,8 @@ async fn only_what_is_committed_is_acknowledged_and_the_rest_goes_back() {
     drop(batches);
     let mut batches = source.read(Offsets::new());
     let mut again = receive(&mut batches, 2).await;
-    assert_eq!(again.iter().map(|message| message.offset).collect::<Vec<_>>(), [0, 1]);
-    let first = again.remove(0).origin.offset as usize - 100;
+    assert_eq!(again.iter().map(|message| message.offset.0).collect::<Vec<_>>(), [0, 1]);
+    let first = again.remove(0).origin.offset.0 as usize - 100;
     commit(&source, Some(0..1));
     let closing = Instant::now();
     source.close().await;
@@ -85,7 +86,7 @@ async fn while_the_engine_takes_nothing_a_window_of_messages_is_held_on_lease() 
 
     receive(&mut batches, 5).await;
     commit(&source, Some(0..5));
-    assert_eq!(receive(&mut batches, 3).await[2].origin.offset, 107);
+    assert_eq!(receive(&mut batches, 3).await[2].origin.offset, Offset(107));
 }
 
 #[tokio::test]
@@ -142,7 +143,7 @@ async fn streams_that_are_refused_for_quota_are_named_until_one_is_accepted() {
         fake.state().stream_failure = None;
         until("nothing blocks", async || blockers.list().is_empty()).await;
         fake.publish("", "{}");
-        assert_eq!(receive(&mut batches, 1).await[0].offset, offset);
+        assert_eq!(receive(&mut batches, 1).await[0].offset, Offset(offset));
     }
     assert_eq!(fake.those(|message| message.deliveries == 1), [0, 1]);
 }

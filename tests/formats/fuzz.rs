@@ -12,6 +12,7 @@ use sluicebox_actors::rules::json::{digest, member};
 
 use self::rounds::{Rng, meaning, mutate, pick, run};
 use super::*;
+use sluicebox_actors::port::{Offset, Partition};
 
 /// Gives the record of each message, or `None` for a fault.
 fn decoder(mut session: Session) -> impl FnMut(Message) -> Option<String> {
@@ -25,7 +26,7 @@ fn debezium() -> Session {
 }
 
 fn plain(payload: &[u8]) -> Message {
-    Message::new(0, 0, 0, None, Some(payload.into()))
+    Message::new(Partition(0), Offset(0), 0, None, Some(payload.into()))
 }
 
 fn tree(json: &str) -> Value {

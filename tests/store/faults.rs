@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::*;
 use crate::support::proxy::Proxy;
 use crate::support::redis::{Redis, relay};
+use sluicebox_actors::port::{InstanceId, Partition};
 
 const CHECKPOINT: &str = "sluicebox:t:checkpoint:{sluicebox:t:dead}";
 
@@ -22,7 +23,7 @@ async fn the_stored_format_is_the_documented_one() {
     let redis = Redis::start();
     let store = open(&at(redis.port));
     commit(&store, &with_a_letter(red(0, 10))).await;
-    store.swap_document(DocumentName::Control, Token::ABSENT, Token(2), "{}").await.unwrap();
+    store.swap_document(DocumentName::Control, Version::ABSENT, Version(2), "{}").await.unwrap();
 
     assert_eq!(redis.get("sluicebox:t:key:{red}").unwrap(), "\0\0\0\0\0\0\0\x0ared@10");
     let hash = |name| redis.query::<BTreeMap<String, String>>(&["HGETALL", name]).into_values().collect::<Vec<_>>();
@@ -77,8 +78,8 @@ async fn data_of_a_newer_format_is_left_alone() {
         persist(async || store.inspect().await).await.refusal.unwrap(),
         store.commit(&red(0, 1)).await.unwrap_err().0,
         store.positions().await.unwrap_err().0,
-        store.document(DocumentName::Control, Token::ABSENT).await.unwrap_err().0,
-        store.swap_document(DocumentName::Control, Token::ABSENT, Token(1), "{}").await.unwrap_err().0,
+        store.document(DocumentName::Control, Version::ABSENT).await.unwrap_err().0,
+        store.swap_document(DocumentName::Control, Version::ABSENT, Version(1), "{}").await.unwrap_err().0,
     ] {
         assert!(error.contains("stored format 3"), "{error}");
     }
@@ -126,7 +127,7 @@ async fn expiries_are_set_removed_and_kept_within_what_redis_takes() {
 
     // A body that is left as it is follows its head.
     let next =
-        |from, ttl| StateSwap { expected: Expected::VersionOrExpired(Token(from)), ttl, ..swap("red", 0, from + 1) };
+        |from, ttl| StateSwap { expected: Expected::VersionOrExpired(Version(from)), ttl, ..swap("red", 0, from + 1) };
     commit_red(next(1, Some(HOUR)), vec![]).await;
     assert!(parts().iter().all(|left| *left > 100));
     commit_red(next(2, None), vec![]).await;
@@ -190,7 +191,7 @@ async fn a_full_redis_refuses_a_transaction_whole_and_still_lets_letters_be_disc
     let redis = Redis::start();
     let store = open(&at(redis.port));
     commit(&store, &with_a_letter(red(0, 1))).await;
-    assert!(store.lease(Token(1), Duration::from_secs(60)).await.unwrap());
+    assert!(store.lease(InstanceId(1), Duration::from_secs(60)).await.unwrap());
     redis.run(&["CONFIG", "SET", "maxmemory", "1"]);
 
     let writes = vec![delete("color:red"), set("color:other", "1")];
@@ -199,7 +200,7 @@ async fn a_full_redis_refuses_a_transaction_whole_and_still_lets_letters_be_disc
     let error = store.commit(&second).await.unwrap_err().0;
     assert!(error.contains("out of memory") && error.contains(&redis.port.to_string()), "{error}");
     assert_eq!((redis.get("color:red").unwrap(), redis.query(&["XLEN", "sluicebox:t:dead"])), ("1".into(), 1));
-    assert!(store.lease(Token(1), Duration::from_secs(60)).await.unwrap());
+    assert!(store.lease(InstanceId(1), Duration::from_secs(60)).await.unwrap());
     assert_eq!(commit(&store, &unfenced(vec![discard])).await, with_letters(0));
     assert_eq!(store.summary().await.unwrap().memory_used, 1.0);
     assert_eq!(versions(&store, &["red"]).await, [1]);
@@ -225,7 +226,7 @@ async fn a_demoted_primary_is_left() {
     assert_eq!(commit(&writer, &red(0, 1)).await, APPLIED);
     assert_eq!(new.get("color:red").unwrap(), "1");
     let stale = Unavailable("still on the old primary".into());
-    persist(async || reader.positions().await?.remove(&0).ok_or(stale.clone())).await;
+    persist(async || reader.positions().await?.remove(&Partition(0)).ok_or(stale.clone())).await;
 }
 
 #[tokio::test]

@@ -13,9 +13,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use sluicebox::connector::redis::{RedisSettings, RedisStore};
 use sluicebox_actors::port::{
-    Claim, Committed, DataType, DeadLetter, DocumentName, Expected, Fence, IndexEntry, IndexRange, KeyCommit, KeyName,
-    LetterOp, Message, Op, Origin, PortResult, Position, QueueOp, Rejection, StateSwap, Store, StoredKey, Target,
-    Token, Transaction, Unavailable, Write,
+    Claim, Committed, DataType, DeadLetter, DocumentName, Epoch, Expected, Fence, IndexEntry, IndexRange, KeyCommit,
+    KeyName, LetterOp, Message, Offset, Op, Origin, Partition, PortResult, Position, QueueOp, Rejection, StateSwap,
+    Store, StoredKey, Target, Transaction, Unavailable, Version, Write,
 };
 use tokio::time::{sleep, timeout};
 
@@ -37,9 +37,9 @@ const APPLIED: Committed = Committed::Applied { dead_letters: None };
 
 /// Moves the fence of partition 0 from `from` to `to`, and its position to offset `to`.
 fn step(from: u64, to: u64, keys: Vec<KeyCommit>) -> Transaction {
-    let position = Some(Position::starting_at(7, to as i64));
-    let fences = vec![Fence { partition: 0, expected: Some(Token(from)), position }];
-    Transaction { token: Token(to), fences, keys }
+    let position = Some(Position::starting_at(7, Offset(to as i64)));
+    let fences = vec![Fence { partition: Partition(0), expected: Some(Epoch(from)), position }];
+    Transaction { epoch: Epoch(to), fences, keys }
 }
 
 fn unfenced(keys: Vec<KeyCommit>) -> Transaction {
@@ -49,8 +49,8 @@ fn unfenced(keys: Vec<KeyCommit>) -> Transaction {
 fn swap(name: &str, from: u64, to: u64) -> StateSwap {
     StateSwap {
         key: name.into(),
-        expected: Expected::Version(Token(from)),
-        version: Token(to),
+        expected: Expected::Version(Version(from)),
+        version: Version(to),
         head: Some(format!("{name}@{to}").into()),
         body: None,
         queue: Vec::new(),
@@ -116,7 +116,7 @@ fn entry(id: &str, members: &[&str], size_bytes: u64) -> IndexEntry {
 }
 
 fn letter(key: Option<&str>, offset: i64, cause: &str) -> DeadLetter {
-    let message = Message::new(0, offset, 1, key.map(str::as_bytes), Some(b"{}".into()));
+    let message = Message::new(Partition(0), Offset(offset), 1, key.map(str::as_bytes), Some(b"{}".into()));
     DeadLetter { key: key.map(Into::into), cause: cause.into(), message }
 }
 

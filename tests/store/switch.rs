@@ -15,7 +15,7 @@ const CHECKPOINT: &str = "sluicebox:t:checkpoint:{sluicebox:t:dead}";
 
 fn store_document(redis: &Redis, revision: u64) {
     let (version, document) =
-        (format!("{:016x}", Token::fresh().0), json!({"revision": revision, "gate": ["PAUSED", "x"]}));
+        (format!("{:016x}", Version::fresh().0), json!({"revision": revision, "gate": ["PAUSED", "x"]}));
     redis.run(&["HSET", CONTROL, "format", "1", "version", &version, "document", &document.to_string()]);
 }
 

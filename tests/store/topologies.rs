@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::support::redis::{Redis, RedisCluster, RedisSentinel, RedisSharded, RedisTls};
+use sluicebox_actors::port::InstanceId;
 
 fn colors(from: u64, to: u64) -> Transaction {
     let color = |name: &str| key(name, from, to, vec![set(&format!("color:{{{name}}}"), &to.to_string())]);
@@ -24,7 +25,7 @@ async fn sentinel_leads_away_from_a_primary_that_still_takes_writes() {
     redis.primary().run(&["HSET", "sluicebox:t:control", "version", "02"]);
     let stale = Unavailable("still on the old primary".into());
     persist(async || {
-        (store.document(DocumentName::Control, Token(2)).await?.0 == Token(2)).then_some(()).ok_or(stale.clone())
+        (store.document(DocumentName::Control, Version(2)).await?.0 == Version(2)).then_some(()).ok_or(stale.clone())
     })
     .await;
     assert_eq!(commit(&store, &colors(1, 2)).await, APPLIED);
@@ -135,7 +136,7 @@ async fn a_sharded_service_needs_its_setting_and_gets_no_command_beyond_3999_arg
         repaired: vec![name.clone()],
         ..key(name, 0, 1, vec![set(&format!("v:{{{name}}}"), "1")])
     };
-    store.request_repairs(&names.iter().map(|name| (0, name.clone())).collect::<Vec<_>>()).await.unwrap();
+    store.request_repairs(&names.iter().map(|name| (Partition(0), name.clone())).collect::<Vec<_>>()).await.unwrap();
     assert_eq!(commit(&store, &step(0, 1, (0..).zip(&names).map(busy).collect())).await, with_letters(5000));
     assert_eq!(versions(&store, &names.iter().map(String::as_str).collect::<Vec<_>>()).await, [1; 5000]);
 
@@ -154,7 +155,7 @@ async fn tls_works_with_a_user_limited_to_our_keys() {
     first.keys.push(KeyCommit { repaired: vec!["x".into()], ..filing(vec![put(letter(None, 1, "broken"))]) });
     assert_eq!(commit(&store, &first).await, with_letters(1));
     assert_eq!((store.summary().await.unwrap().dead_letters, scan(&store, "", 100).await.len()), (1, 6));
-    assert!(store.lease(Token(1), Duration::from_secs(5)).await.unwrap());
+    assert!(store.lease(InstanceId(1), Duration::from_secs(5)).await.unwrap());
     assert_eq!(store.take("geo", 1, Duration::from_secs(1), 1).await.unwrap().calls, 1);
 
     let untrusted = open(&format!("url = '{}'", redis.url())).probe(&[]).await.unwrap_err().0;

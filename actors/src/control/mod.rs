@@ -23,7 +23,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::flow::gate::Gate;
 use crate::live::ruleset::Ruleset;
-use crate::port::{self, ControlFeed, DocumentName, Origin, PortResult, Store, Token, Unavailable};
+use crate::port::{self, ControlFeed, DocumentName, Origin, PortResult, Store, Unavailable, Version};
 use crate::rules::spec::{Invalid, RulesSpec};
 use crate::services::Services;
 use crate::status::blockers::one_line;
@@ -99,7 +99,7 @@ pub struct Control {
     catch_up: mpsc::UnboundedSender<feed::Request>,
     stop: Option<oneshot::Sender<oneshot::Sender<()>>>,
     /// The document, and its version in the store. `None` until the feed has been read to its end.
-    known: Option<(Token, Rc<Document>)>,
+    known: Option<(Version, Rc<Document>)>,
     ruleset: watch::Sender<Option<Arc<Ruleset>>>,
 }
 
@@ -141,7 +141,7 @@ impl Control {
             swap(&*services.store, known.unwrap_or_default(), change).await
         };
         swap.into_actor(self).map(|swapped, control, _| {
-            let (token, document, (loaded, result)) = swapped?;
+            let (version, document, (loaded, result)) = swapped?;
             match loaded {
                 Some(Err(invalid)) => {
                     control.services.ended.send_replace(Some(Err(invalid.to_string())));
@@ -153,13 +153,13 @@ impl Control {
                 ),
                 Some(Ok(FileRules::Current)) | None => {}
             }
-            control.adopt(token, document);
+            control.adopt(version, document);
             Ok(result)
         })
     }
 
-    fn adopt(&mut self, token: Token, document: Rc<Document>) {
-        let before = self.known.replace((token, document.clone())).map(|(_, before)| before);
+    fn adopt(&mut self, version: Version, document: Rc<Document>) {
+        let before = self.known.replace((version, document.clone())).map(|(_, before)| before);
         if before.as_ref().is_some_and(|before| Rc::ptr_eq(before, &document)) {
             return;
         }
@@ -211,35 +211,30 @@ pub async fn stored_rules(store: &dyn Store) -> PortResult<Option<RulesSpec>> {
 
 async fn swap<T>(
     store: &dyn Store,
-    known: (Token, Rc<Document>),
+    known: (Version, Rc<Document>),
     change: impl Fn(&mut Document) -> T,
-) -> PortResult<(Token, Rc<Document>, T)> {
+) -> PortResult<(Version, Rc<Document>, T)> {
     loop {
-        let (token, text) = store.document(DocumentName::Control, known.0).await?;
+        let (version, text) = store.document(DocumentName::Control, known.0).await?;
         let unreadable = |error| Unavailable(format!("the control document in Redis is unreadable: {error}"));
         let stored = match text {
             Some(text) => Rc::new(serde_json::from_str::<Document>(&text).map_err(unreadable)?),
-            None if token == known.0 => known.1.clone(),
+            None if version == known.0 => known.1.clone(),
             None => Rc::default(),
         };
         // A store that lost its tail gets back what this instance remembers: a pause must not undo itself.
         let mut document = Document::clone(if stored.revision < known.1.revision { &known.1 } else { &stored });
         let result = change(&mut document);
         if document == *stored {
-            return Ok((token, stored, result));
+            return Ok((version, stored, result));
         }
         document.revision += 1;
-        let version = Token::fresh();
+        let next = Version::fresh();
         if store
-            .swap_document(
-                DocumentName::Control,
-                token,
-                version,
-                &serde_json::to_string(&document).map_err(unreadable)?,
-            )
+            .swap_document(DocumentName::Control, version, next, &serde_json::to_string(&document).map_err(unreadable)?)
             .await?
         {
-            return Ok((version, Rc::new(document), result));
+            return Ok((next, Rc::new(document), result));
         }
     }
 }

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 
 use super::*;
 use crate::memory::MemoryStore;
-use crate::port::ControlMessage;
+use crate::port::{ControlMessage, Offset, Partition};
 use crate::testing::*;
 
 /// With the moment that counts as time 0. A message may take five seconds to arrive.
@@ -51,7 +51,7 @@ impl Instance {
     }
 
     fn publish(&self, log: u64, offset: i64, text: &str) {
-        let origin = Origin { log, partition: 0, offset, timestamp_us: offset };
+        let origin = Origin { log, partition: Partition(0), offset: Offset(offset), timestamp_us: offset };
         self.feed.send(ControlMessage { payload: text.into(), origin, ack: None }).ok().unwrap();
     }
 
@@ -133,7 +133,7 @@ fn a_queue_may_repeat_and_reorder_commands() {
 fn catching_up_waits_for_commands_that_a_record_may_have_overtaken_and_obeys_them_meanwhile() {
     run(async {
         let (started, mut instance) = (Instant::now(), Instance::start(&MemoryStore::default(), "", &["DISABLED"]));
-        let record = port::Message::new(0, 0, 2_000_000, None, None);
+        let record = port::Message::new(Partition(0), Offset(0), 2_000_000, None, None);
         let control = instance.control.clone();
         let catch_up = || control.send(CatchUp::with([&record].into_iter()));
         let answer = catch_up();
@@ -204,7 +204,9 @@ fn a_store_that_forgot_gets_the_commands_back() {
         for forgotten in [enabled, Default::default()] {
             store.restore(forgotten);
             assert!(instance.gates().await.iter().all(|gate| *gate == Gate::Paused));
-            assert!(store.document(DocumentName::Control, Token::ABSENT).await.unwrap().1.unwrap().contains("PAUSED"));
+            assert!(
+                store.document(DocumentName::Control, Version::ABSENT).await.unwrap().1.unwrap().contains("PAUSED")
+            );
         }
     });
 }

@@ -72,11 +72,11 @@ impl InFlight {
 
     /// Notes a record as read and skipped. It joins the range before it unless another record lay between them.
     pub fn skip(&mut self, partition: Partition, offset: Offset) {
-        let added = self.reach(partition, offset + 1);
+        let added = self.reach(partition, offset.next());
         let skipped = self.skipped.entry(partition).or_default();
         match skipped.last_mut() {
-            Some(last) if last.end == added.start => last.end = offset + 1,
-            _ => skipped.push(offset..offset + 1),
+            Some(last) if last.end == added.start => last.end = offset.next(),
+            _ => skipped.push(offset..offset.next()),
         }
     }
 
@@ -84,7 +84,7 @@ impl InFlight {
     #[inline]
     pub fn pass(&mut self, source_offset: Option<(Partition, Offset)>) -> u64 {
         if let Some((partition, offset)) = source_offset {
-            self.reach(partition, offset + 1);
+            self.reach(partition, offset.next());
         }
         self.next_sequence += 1;
         self.next_sequence - 1
@@ -122,7 +122,7 @@ impl InFlight {
                 holes[holes.partition_point(|hole| hole.0 < partition)..].iter().take_while(|hole| hole.0 == partition);
             for end in ours.map(|hole| hole.1).chain([read.end]) {
                 finished.extend((from < end).then_some(from..end));
-                from = end + 1;
+                from = end.next();
             }
             (
                 partition,
@@ -140,13 +140,13 @@ mod tests {
 
     #[test]
     fn progress_passes_gaps_and_leaves_holes_for_unfinished_records() {
-        let mut in_flight = InFlight::new(&[(0, 10), (1, 0)].into());
-        let ids = [10, 11, 15, 16].map(|offset| in_flight.admit(Some((0, offset)), 100));
+        let mut in_flight = InFlight::new(&[(Partition(0), Offset(10)), (Partition(1), Offset(0))].into());
+        let ids = [10, 11, 15, 16].map(|offset| in_flight.admit(Some((Partition(0), Offset(offset))), 100));
         in_flight.admit(None, 5);
-        in_flight.reach(0, 20);
+        in_flight.reach(Partition(0), Offset(20));
         in_flight.finish(ids[0]);
         in_flight.finish(ids[2]);
-        assert_eq!(in_flight.progress()[&0].finished, [10..11, 12..16, 17..20]);
+        assert_eq!(in_flight.progress()[&Partition(0)].finished, Offset::ranges(&[10..11, 12..16, 17..20]));
         assert_eq!((in_flight.records(), in_flight.bytes(), in_flight.oldest().unwrap().0), (3, 205, ids[1]));
         let finished = in_flight.finished();
         assert_eq!([0, 1, 2, 5].map(|sequence| finished.contains(sequence)), [true, false, true, false]);
@@ -154,12 +154,12 @@ mod tests {
 
     #[test]
     fn skipped_ranges_join_across_gaps_but_not_across_records() {
-        let mut in_flight = InFlight::new(&[(0, 0)].into());
-        in_flight.skip(0, 0);
-        in_flight.skip(0, 4);
-        in_flight.admit(Some((0, 5)), 1);
-        in_flight.skip(0, 6);
-        assert_eq!(in_flight.progress()[&0].skipped, [0..5, 6..7]);
-        assert!(in_flight.progress()[&0].skipped.is_empty());
+        let mut in_flight = InFlight::new(&[(Partition(0), Offset(0))].into());
+        in_flight.skip(Partition(0), Offset(0));
+        in_flight.skip(Partition(0), Offset(4));
+        in_flight.admit(Some((Partition(0), Offset(5))), 1);
+        in_flight.skip(Partition(0), Offset(6));
+        assert_eq!(in_flight.progress()[&Partition(0)].skipped, Offset::ranges(&[0..5, 6..7]));
+        assert!(in_flight.progress()[&Partition(0)].skipped.is_empty());
     }
 }

@@ -28,18 +28,18 @@ pub struct Position {
 impl Position {
     pub fn starting_at(topic_id: u64, offset: Offset) -> Self {
         let mut position = Self { topic_id, ..Self::default() };
-        position.finish(0..offset);
+        position.finish(Offset::FIRST..offset);
         position
     }
 
     /// The first offset that is not finished.
     pub fn offset(&self) -> Offset {
-        self.finished.get(&0).map_or(0, |range| range.end)
+        self.finished.get(&Offset::FIRST).map_or(Offset::FIRST, |range| range.end)
     }
 
     /// The offset after the last finished one.
     pub fn end(&self) -> Offset {
-        self.finished.last().map_or(0, |range| range.end)
+        self.finished.last().map_or(Offset::FIRST, |range| range.end)
     }
 
     /// The [`Origin::log`](crate::rules::message::Origin) of this partition's records.
@@ -93,16 +93,16 @@ impl Position {
         if self.end() > held.end {
             let was = self.end();
             self.replay_from(held.end);
-            self.replay_end = 0;
+            self.replay_end = Offset::FIRST;
             self.leader_epoch = None;
             self.truncations += 1;
-            self.finish(0..held.start);
+            self.finish(Offset::FIRST..held.start);
             return Some(OffsetReset::Truncated { from: was, to: held.end });
         }
-        let lost: Offset = self.finished.gaps(&(0..held.start)).map(|gap| gap.end - gap.start).sum();
+        let lost: u64 = self.finished.gaps(&(Offset::FIRST..held.start)).map(|gap| gap.end.since(gap.start)).sum();
         let from = self.offset();
-        self.finish(0..held.start);
-        (lost > 0).then_some(OffsetReset::Expired { offsets: from..held.start, lost: lost.unsigned_abs() })
+        self.finish(Offset::FIRST..held.start);
+        (lost > 0).then_some(OffsetReset::Expired { offsets: from..held.start, lost })
     }
 }
 
@@ -126,44 +126,54 @@ pub enum OffsetReset {
 mod tests {
     use super::*;
 
-    fn position(finished: &[Range<Offset>], skipped: &[Range<Offset>]) -> Position {
-        let mut position = Position::starting_at(7, 0);
-        position.absorb(&Progress { finished: finished.to_vec(), skipped: skipped.to_vec(), leader_epoch: None });
+    fn position(finished: &[Range<i64>], skipped: &[Range<i64>]) -> Position {
+        let mut position = Position::starting_at(7, Offset(0));
+        position.absorb(&Progress {
+            finished: Offset::ranges(finished),
+            skipped: Offset::ranges(skipped),
+            leader_epoch: None,
+        });
         position
     }
 
     #[test]
     fn a_hole_holds_the_offset_but_not_what_is_finished_above_it() {
         let mut position = position(&[0..10, 11..14], &[]);
-        assert_eq!((position.offset(), position.end()), (10, 14));
-        assert!(!position.absorb(&Progress { finished: vec![12..14], ..Progress::default() }));
-        position.finish(10..11);
-        assert_eq!(position.offset(), 14);
+        assert_eq!((position.offset(), position.end()), (Offset(10), Offset(14)));
+        assert!(!position.absorb(&Progress { finished: vec![Offset(12)..Offset(14)], ..Progress::default() }));
+        position.finish(Offset(10)..Offset(11));
+        assert_eq!(position.offset(), Offset(14));
     }
 
     #[test]
     fn replaying_skipped_ranges_reopens_only_those() {
         let mut position = position(&[0..20], &[5..8]);
         position.replay_skipped();
-        assert_eq!((position.offset(), position.end(), position.replay_end), (5, 20, 8));
-        assert!(position.finished.contains(&8) && position.skipped.is_empty());
+        assert_eq!((position.offset(), position.end(), position.replay_end), (Offset(5), Offset(20), Offset(8)));
+        assert!(position.finished.contains(&Offset(8)) && position.skipped.is_empty());
     }
 
     #[test]
     fn retention_counts_only_the_unfinished_offsets_as_lost() {
         let mut position = position(&[0..10, 12..14], &[]);
-        assert_eq!(position.reconcile(7, 20..30), Some(OffsetReset::Expired { offsets: 10..20, lost: 8 }));
-        assert_eq!(position.offset(), 20);
-        assert_eq!(position.reconcile(7, 20..30), None);
+        assert_eq!(
+            position.reconcile(7, Offset(20)..Offset(30)),
+            Some(OffsetReset::Expired { offsets: Offset(10)..Offset(20), lost: 8 })
+        );
+        assert_eq!(position.offset(), Offset(20));
+        assert_eq!(position.reconcile(7, Offset(20)..Offset(30)), None);
     }
 
     #[test]
     fn reused_offsets_belong_to_another_log() {
         let before = position(&[0..10], &[]);
         let (mut recreated, mut truncated) = (before.clone(), before.clone());
-        assert_eq!(recreated.reconcile(99, 0..50), Some(OffsetReset::Recreated));
-        assert_eq!(truncated.reconcile(7, 0..4), Some(OffsetReset::Truncated { from: 10, to: 4 }));
-        assert_eq!((recreated.offset(), truncated.offset()), (0, 4));
+        assert_eq!(recreated.reconcile(99, Offset(0)..Offset(50)), Some(OffsetReset::Recreated));
+        assert_eq!(
+            truncated.reconcile(7, Offset(0)..Offset(4)),
+            Some(OffsetReset::Truncated { from: Offset(10), to: Offset(4) })
+        );
+        assert_eq!((recreated.offset(), truncated.offset()), (Offset(0), Offset(4)));
         assert!(recreated.log() != before.log() && truncated.log() != before.log());
     }
 }

@@ -9,6 +9,8 @@ use std::hint::black_box;
 
 use smallvec::SmallVec;
 
+use crate::rules::message::Offset;
+
 /// What a record must share with the one before it, and where it lies in its partition.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Signature {
@@ -16,7 +18,7 @@ pub struct Signature {
     pub key: u64,
     /// A hash of the key again, of the fields that decide its calls and writes, and of its partition.
     pub fingerprint: u64,
-    pub offset: i64,
+    pub offset: Offset,
 }
 
 impl Signature {
@@ -27,7 +29,7 @@ impl Signature {
 
 struct Entry {
     fingerprint: u64,
-    offset: i64,
+    offset: Offset,
     /// Where its newest repeat is in [`Repeats::kept`], if that is this key's.
     kept: u32,
     outlives_actor: bool,
@@ -135,7 +137,7 @@ mod tests {
     use super::*;
 
     fn at(key: u64, fingerprint: u64, offset: i64) -> Signature {
-        Signature { key, fingerprint, offset }
+        Signature { key, fingerprint, offset: Offset(offset) }
     }
 
     fn keep<R: Default>(repeats: &mut Repeats<R>, signature: Signature, bytes: usize, record: R) -> bool {
@@ -149,8 +151,8 @@ mod tests {
         let offered = [at(2, 7, 11), at(1, 8, 11), at(1, 7, 10), at(1, 7, 11), at(1, 7, 13), at(1, 7, 12)];
         let kept = offered.map(|signature| keep(&mut repeats, signature, 100, signature.offset));
         assert_eq!(kept, [false, false, false, true, true, false]);
-        assert_eq!((repeats.kept_bytes(), repeats.unsettle(1), repeats.kept_bytes()), (108, Some(13), 0));
-        assert!(!keep(&mut repeats, at(1, 7, 14), 100, 14));
+        assert_eq!((repeats.kept_bytes(), repeats.unsettle(1), repeats.kept_bytes()), (108, Some(Offset(13)), 0));
+        assert!(!keep(&mut repeats, at(1, 7, 14), 100, Offset(14)));
     }
 
     #[test]

@@ -119,7 +119,7 @@ impl Session {
         if message.offset >= *matters_below {
             Some(Delivery::Stream)
         } else if position.finished.contains(&message.offset) {
-            self.in_flight.reach(message.partition, message.offset + 1);
+            self.in_flight.reach(message.partition, message.offset.next());
             None
         } else {
             Some(if message.offset < position.replay_end { Delivery::Replay } else { Delivery::Stream })
@@ -167,7 +167,7 @@ impl Session {
         let copies = message.extra.as_ref().and_then(|extra| extra.copy).map(|copy| copy.partitions);
         let candidates = self.tombstones.candidates(message.key.as_deref().unwrap_or_default());
         let is_here =
-            |partition: Partition| copies.is_none_or(|partitions| partition % partitions.max(1) == message.partition);
+            |partition: Partition| copies.is_none_or(|partitions| partition.within(partitions) == message.partition);
         let (here, elsewhere): (Vec<_>, Vec<_>) =
             candidates.into_iter().partition(|(_, partition)| is_here(*partition));
         let mut keys: Vec<KeyName> = here.into_iter().map(|(key, _)| key).collect();

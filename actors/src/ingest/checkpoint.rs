@@ -82,7 +82,7 @@ impl Session {
         }
         for (partition, progress) in progress.iter().filter(|(_, progress)| !progress.skipped.is_empty()) {
             let ranges: Vec<String> =
-                progress.skipped.iter().map(|range| format!("{} to {}", range.start, range.end - 1)).collect();
+                progress.skipped.iter().map(|range| format!("{} to {}", range.start, range.end.0 - 1)).collect();
             tracing::info!("skipped offsets {} of partition {partition}: the gate was DISABLED", ranges.join(", "));
         }
         self.writer.do_send(writer::Checkpoint { progress, shards: self.routes.shards() });

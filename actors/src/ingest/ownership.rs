@@ -7,7 +7,7 @@ use tokio::time::sleep;
 
 use crate::flow::position::{OffsetReset, Position};
 use crate::port::{
-    Committed, Fence, OffsetSpec, Offsets, Partition, PortResult, SourceKind, Token, Transaction, Unavailable,
+    Committed, Epoch, Fence, Offset, OffsetSpec, Offsets, Partition, PortResult, SourceKind, Transaction, Unavailable,
 };
 use crate::services::Services;
 use crate::status::view::Role;
@@ -26,7 +26,7 @@ pub enum Replay {
     Skipped,
 }
 
-type Stored = BTreeMap<Partition, (Token, Option<Position>)>;
+type Stored = BTreeMap<Partition, (Epoch, Option<Position>)>;
 
 /// Waits until this instance may work on `partitions`.
 /// `has_run` says that it has owned partitions before.
@@ -67,11 +67,12 @@ async fn try_take(
     }
     let mut ownership =
         PartitionOwnership { stores_positions: source.kind() == SourceKind::Log, ..PartitionOwnership::default() };
-    ownership.positions = partitions.iter().map(|&partition| (partition, Position::starting_at(topic_id, 0))).collect();
+    ownership.positions =
+        partitions.iter().map(|&partition| (partition, Position::starting_at(topic_id, Offset::FIRST))).collect();
     if !ownership.stores_positions {
         // Instances that share a queue fence no partition: each key's own version keeps them apart.
         let transaction = seize(if services.needs_lease() { partitions } else { &[] });
-        ownership.fence = services.needs_lease().then_some(transaction.token);
+        ownership.fence = services.needs_lease().then_some(transaction.epoch);
         return Ok(applied(store.commit(&transaction).await?).map(|()| ownership));
     }
 
@@ -118,11 +119,11 @@ async fn try_take(
         let held = held.ok_or_else(|| Unavailable(format!("the topic has no partition {partition}")))?;
         let (fence, found) = stored.entry(partition).or_default();
         *position = found.take().unwrap_or_else(|| Position::starting_at(topic_id, held.start));
-        *fence = seized.token;
+        *fence = seized.epoch;
         resets.extend(position.reconcile(topic_id, held).map(|reset| (partition, reset)));
     }
     let transaction = replace(&stored, ownership.positions.clone());
-    ownership.fence = Some(transaction.token);
+    ownership.fence = Some(transaction.epoch);
     let taken = applied(store.commit(&transaction).await?);
     resets.into_iter().filter(|_| taken.is_ok()).for_each(|(partition, reset)| report(services, partition, reset));
     Ok(taken.map(|()| ownership))
@@ -152,16 +153,16 @@ fn applied(committed: Committed) -> Result<(), Obstacle> {
 /// Takes partitions from whoever holds them.
 fn seize(partitions: &[Partition]) -> Transaction {
     let fences = partitions.iter().map(|&partition| Fence { partition, expected: None, position: None });
-    Transaction { token: Token::fresh(), fences: fences.collect(), ..Transaction::default() }
+    Transaction { epoch: Epoch::fresh(), fences: fences.collect(), ..Transaction::default() }
 }
 
 /// Stores positions, if their fences still are as in `stored`.
 fn replace(stored: &Stored, positions: impl IntoIterator<Item = (Partition, Position)>) -> Transaction {
     let fence = |(partition, position)| {
-        let expected = stored.get(&partition).map_or(Token::ABSENT, |(fence, _)| *fence);
+        let expected = stored.get(&partition).map_or(Epoch::ABSENT, |(fence, _)| *fence);
         Fence { partition, expected: Some(expected), position: Some(position) }
     };
-    Transaction { token: Token::fresh(), fences: positions.into_iter().map(fence).collect(), ..Transaction::default() }
+    Transaction { epoch: Epoch::fresh(), fences: positions.into_iter().map(fence).collect(), ..Transaction::default() }
 }
 
 fn report(services: &Services, partition: Partition, reset: OffsetReset) {
@@ -174,7 +175,11 @@ fn report(services: &Services, partition: Partition, reset: OffsetReset) {
         }
         OffsetReset::Expired { offsets, lost } => {
             services.metrics.expired_offsets.inc_by(lost);
-            tracing::warn!("partition {partition}: a gap: retention removed {lost} unread offsets in {offsets:?}");
+            tracing::warn!(
+                "partition {partition}: a gap: retention removed {lost} unread offsets from {} to {}",
+                offsets.start,
+                offsets.end
+            );
         }
     }
 }
@@ -191,7 +196,7 @@ pub async fn replay(services: &Services, topic_id: u64, from: Replay) -> PortRes
     for _ in 0..10 {
         store.commit(&seize(&earliest.keys().copied().collect::<Vec<_>>())).await?;
         let stored = store.positions().await?;
-        let rewind = |(&partition, &first): (&Partition, &i64)| {
+        let rewind = |(&partition, &first): (&Partition, &Offset)| {
             let start = starts.get(&partition).map(|&start| start.max(first));
             let position = match (stored.get(&partition).and_then(|(_, position)| position.clone()), from) {
                 (None, Replay::Skipped) => return None,

@@ -39,8 +39,8 @@ impl Reporting {
     }
 
     /// `None` until the source has told.
-    pub fn partition_count(&self) -> Option<Partition> {
-        (!self.ends.is_empty()).then_some(self.ends.len() as Partition)
+    pub fn partition_count(&self) -> Option<usize> {
+        (!self.ends.is_empty()).then_some(self.ends.len())
     }
 }
 
@@ -69,12 +69,12 @@ impl Ingest {
         let describe = positions.map(|(&partition, position)| PartitionStatus {
             partition,
             offset: position.offset(),
-            lag: self.reporting.ends.get(&partition).map(|end| (end - position.offset()).max(0)),
+            lag: self.reporting.ends.get(&partition).map(|end| end.since(position.offset())),
             skipped: position.skipped.iter().map(|range| (range.start, range.end)).collect(),
         });
         let mut snapshot = self.services.snapshot.lock();
         snapshot.status.partitions = describe.collect();
-        snapshot.partition_count = self.reporting.partition_count().map(|count| count as usize);
+        snapshot.partition_count = self.reporting.partition_count();
     }
 
     /// Once a second.
@@ -136,7 +136,7 @@ impl Ingest {
         blockers.update("expressions", ruleset.and_then(|ruleset| ruleset.expressions.error()));
         let count = self.reporting.partition_count().unwrap_or(1);
         let positions = self.session.as_ref().map(|session| &session.positions);
-        let owns = |partition: Partition| positions.is_some_and(|owned| owned.contains_key(&(partition % count)));
+        let owns = |partition: Partition| positions.is_some_and(|owned| owned.contains_key(&partition.within(count)));
         let calls = ruleset.iter().flat_map(|ruleset| &ruleset.calls);
         let ailing: Vec<_> = calls
             .filter_map(|live| Some((format!("call {}", live.call.name), call_blocker(live, &pending, owns)?)))

@@ -41,7 +41,7 @@ impl Session {
             return None;
         }
         let is_indexed = self.ruleset.rules.indexed_message_key(key, message).is_some();
-        let place = [log, partition as u64, message.partition as u64, is_indexed.into()];
+        let place = [log, partition.0 as u64, message.partition.0 as u64, is_indexed.into()];
         let seed = place.into_iter().fold(fingerprint, |sum, part| sum.rotate_left(17) ^ part);
         Some(Signature { key: hash(key), fingerprint: xxh3_64_with_seed(key.as_str().as_bytes(), seed), offset })
     }
@@ -56,7 +56,7 @@ impl Session {
         self.repeats.warm(skimmed.iter().flatten().map(|(_, signature)| signature.key), |(key, kept)| {
             let payload = kept.payload.as_deref().unwrap_or_default();
             let lines = payload.iter().step_by(CACHE_LINE_BYTES).take(4).chain(payload.last());
-            lines.fold(key.as_str().len() as u8 ^ kept.origin.offset as u8, |sum, byte| sum ^ byte)
+            lines.fold(key.as_str().len() as u8 ^ kept.origin.offset.0 as u8, |sum, byte| sum ^ byte)
         });
         skimmed.reverse();
     }

@@ -100,6 +100,6 @@ pub async fn look_up(store: &dyn Store, message_keys: &[Vec<u8>]) -> PortResult<
             members.extend(more);
         }
     }
-    let parse = |member: &String| parse_member(member).map(|(partition, key)| (key, partition as Partition));
+    let parse = |member: &String| parse_member(member).map(|(partition, key)| (key, Partition(partition as i32)));
     Ok(found.iter().map(|members| members.iter().filter_map(parse).collect()).collect())
 }

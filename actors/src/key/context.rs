@@ -14,7 +14,7 @@ use super::{CallFinished, Key, KeyCommand};
 use crate::enrich::{self, Enrich, SharedEndpoint};
 use crate::live::gauges::Memory;
 use crate::live::ruleset::Ruleset;
-use crate::port::Token;
+use crate::port::Version;
 use crate::services::Services;
 use crate::state::effects::{Event, Receipt};
 use crate::writer::{Commit, Entry, ReadFence, Report};
@@ -38,20 +38,20 @@ pub struct Shared {
 
 /// Gives the states that one assignment stores their versions, counting on from a random first one.
 pub struct Versions {
-    pub first: Token,
+    pub first: Version,
     count: AtomicU64,
 }
 
 impl Default for Versions {
     fn default() -> Self {
-        Self { first: Token::fresh(), count: 0.into() }
+        Self { first: Version::fresh(), count: 0.into() }
     }
 }
 
 impl Versions {
     #[inline]
-    pub fn next(&self) -> Token {
-        Token(self.first.0 + self.count.fetch_add(1, Ordering::Relaxed))
+    pub fn next(&self) -> Version {
+        Version(self.first.0 + self.count.fetch_add(1, Ordering::Relaxed))
     }
 }
 

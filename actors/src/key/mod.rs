@@ -26,7 +26,7 @@ use crate::enrich::handle::CallHandle;
 use crate::enrich::{StartCall, StartCalls};
 use crate::flow::in_flight::RecordId;
 use crate::live::ruleset::Ruleset;
-use crate::port::{Expected, KeyCommit, KeyName, StateSwap, Token};
+use crate::port::{Expected, KeyCommit, KeyName, StateSwap, Version};
 use crate::state::effects::{CallId, CallRequest, CallResult, Changes, Effects, Event, Receipt, Reply};
 use crate::state::{self, KeyState, transition};
 use crate::status::explain::explain;
@@ -63,7 +63,7 @@ struct Key {
     name: KeyName,
     state: KeyState,
     /// The state's version in the store, once all that was handed to the Writer is stored.
-    version: Token,
+    version: Version,
     /// Set while the state is being loaded.
     reload: Option<Box<Reload>>,
     /// Tells the loads that it waits for from earlier ones.
@@ -96,7 +96,7 @@ impl Key {
             context,
             name: "".into(),
             state: KeyState::default(),
-            version: Token::ABSENT,
+            version: Version::ABSENT,
             reload: None,
             generation: 0,
             is_paging: false,
@@ -217,7 +217,7 @@ impl Key {
         let context = state::Context::new(&self.name, self.context.shared.services.clock.now_ms(), &conditions);
         let saved = self.state.save(&self.ruleset.rules, &context, changes);
         let version = self.context.shared.versions.next();
-        let held = std::mem::replace(&mut self.version, if saved.head.is_some() { version } else { Token::ABSENT });
+        let held = std::mem::replace(&mut self.version, if saved.head.is_some() { version } else { Version::ABSENT });
         StateSwap {
             key: self.name.clone(),
             expected: if saved.may_have_expired { Expected::VersionOrExpired(held) } else { Expected::Version(held) },

@@ -103,7 +103,7 @@ pub fn letter_order(id: &str) -> Option<(u64, u64)> {
 mod tests {
     use super::*;
     use crate::memory::MemoryStore;
-    use crate::port::{KeyCommit, LetterOp, Message, Transaction};
+    use crate::port::{KeyCommit, LetterOp, Message, Offset, Transaction};
 
     async fn apply(store: &MemoryStore, letters: Vec<LetterOp>) {
         store.commit(&Transaction::of(KeyCommit { letters, ..KeyCommit::default() })).await.unwrap();
@@ -111,12 +111,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_reading_goes_on_after_its_deadline_and_notices_what_has_gone() {
-        let origin = |offset| Origin { offset, ..Origin::default() };
+        let origin = |offset| Origin { offset: Offset(offset), ..Origin::default() };
         let put = |offset| {
             let message = Message { origin: origin(offset), ..Message::default() };
             LetterOp::Put(Box::new(DeadLetter { key: None, cause: "bad".into(), message }))
         };
-        let offsets = |catalog: &Catalog| Vec::from_iter(catalog.entries.iter().map(|entry| entry.origin.offset));
+        let offsets = |catalog: &Catalog| Vec::from_iter(catalog.entries.iter().map(|entry| entry.origin.offset.0));
         let (store, mut catalog) = (MemoryStore::default(), Catalog::default());
         apply(&store, (0..3).map(put).collect()).await;
 

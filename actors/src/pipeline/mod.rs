@@ -38,7 +38,7 @@ use crate::ingest::{Ingest, Peers, Stop, Thread};
 use crate::key::directory::Directory;
 use crate::live::gauges::PendingBytes;
 use crate::live::ruleset::Ruleset;
-use crate::port::{ApiFactory, ControlFeed, Sink, Source, SourceKind, Store, Token};
+use crate::port::{ApiFactory, ControlFeed, InstanceId, Sink, Source, SourceKind, Store};
 use crate::rules::spec::{Invalid, RulesSpec};
 use crate::scheduler::Scheduler;
 use crate::services::Services;
@@ -77,7 +77,7 @@ pub(crate) fn services(mut settings: Settings, ports: &Ports, shards: usize) -> 
     let status = Status { name: settings.name.clone(), gate_reason: "still starting".into(), ..Status::default() };
     Ok(Services {
         context: check::context(&settings)?,
-        instance: Token::fresh(),
+        instance: InstanceId::fresh(),
         clock: settings.clock,
         source: ports.source.clone(),
         store: ports.store.clone(),

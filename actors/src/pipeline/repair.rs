@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::{Error, Pipeline, Replay};
 use crate::ingest::ownership;
 use crate::ingest::repair::{Repair, Task};
-use crate::port::{KeyName, Offset, Partition, SourceKind, Token};
+use crate::port::{KeyName, Offset, Partition, SourceKind};
 use crate::rules::key::MAX_KEY_BYTES;
 use crate::rules::spec::Invalid;
 use crate::status::view::Queued;
@@ -56,7 +56,7 @@ impl Pipeline {
         let key = key_name(key)?;
         let tasks = match self.partition_of(&key).await? {
             Some(partition) => vec![(partition, Task::Abandon(key))],
-            None => (0..self.partition_count().await?)
+            None => Partition::all(self.partition_count().await?)
                 .map(|partition| (partition, Task::AbandonIfLive(key.clone())))
                 .collect(),
         };
@@ -86,18 +86,16 @@ impl Pipeline {
         Ok(self.status().partitions.first().filter(|_| is_live_here).map(|owned| owned.partition))
     }
 
-    async fn partition_count(&self) -> Result<Partition, Error> {
+    async fn partition_count(&self) -> Result<usize, Error> {
         Ok(match self.services.source.kind() {
-            SourceKind::Log => {
-                self.services.source.locate(crate::port::OffsetSpec::Latest).await?.len().max(1) as Partition
-            }
+            SourceKind::Log => self.services.source.locate(crate::port::OffsetSpec::Latest).await?.len().max(1),
             SourceKind::Queue | SourceKind::Finite => 1,
         })
     }
 
     /// Queues tasks that go ahead of redrives, in this order.
     pub(super) async fn queue(&self, tasks: Vec<(Partition, Task)>) -> Result<Queued, Error> {
-        let request = format!("0-{:016}-{:016x}", self.services.clock.now_us(), Token::fresh().0);
+        let request = format!("0-{:016}-{:016x}", self.services.clock.now_us(), fastrand::u64(..));
         let repair = |(number, (partition, task))| (partition, Repair { id: format!("{request}-{number:010}"), task });
         self.queue_repairs(tasks.into_iter().enumerate().map(repair).collect()).await
     }
@@ -107,8 +105,7 @@ impl Pipeline {
         let store = &self.services.store;
         // The partition that a record came from may be gone, with its topic or its scale mode.
         let partition_count = self.partition_count().await?;
-        let entry =
-            |(partition, repair): (Partition, Repair)| (partition.rem_euclid(partition_count), repair.to_text());
+        let entry = |(partition, repair): (Partition, Repair)| (partition.within(partition_count), repair.to_text());
         let repairs: Vec<_> = repairs.into_iter().map(entry).collect();
         for repairs in repairs.chunks(REPAIRS_PER_WRITE) {
             store.request_repairs(repairs).await?;

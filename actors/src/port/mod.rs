@@ -6,6 +6,7 @@
 mod api;
 mod clock;
 mod feed;
+mod identity;
 pub mod memory;
 mod payloads;
 mod sink;
@@ -16,10 +17,11 @@ mod transaction;
 pub use api::{Api, ApiFactory, HttpRequest, HttpResponse, TransportError};
 pub use clock::Clock;
 pub use feed::{ControlFeed, ControlMessage};
+pub use identity::{Epoch, InstanceId, Version};
 pub use payloads::Payloads;
 pub use sink::{Refusal, Sink};
 pub use source::{Assignment, Batch, LeaderEpoch, OffsetSpec, Offsets, Source, SourceKind};
-pub use store::{DocumentName, Grant, IndexGroup, Store, StoredKey, Summary, Token};
+pub use store::{DocumentName, Grant, IndexGroup, Store, StoredKey, Summary};
 pub use transaction::{Committed, Expected, Fence, KeyCommit, Rejection, StateSwap, Transaction};
 
 pub use crate::flow::position::Position;

@@ -5,36 +5,15 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 
-use super::{Committed, DeadLetter, IndexRange, KeyName, Partition, PortResult, Position, Target, Transaction};
-
-/// Names one version of something stored. Each writer starts from a random one, so that no two make the same.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub struct Token(pub u64);
-
-impl Token {
-    /// The version of what is not stored.
-    pub const ABSENT: Self = Self(0);
-
-    /// It leaves room to count on from it without reaching [`Token::ABSENT`].
-    pub fn fresh() -> Self {
-        Self(fastrand::u64(1..u64::MAX - (1 << 52)))
-    }
-
-    /// An owner counts on from a fresh token, so that it can tell its later ones from its earlier ones.
-    pub fn next(self) -> Self {
-        Self(self.0.wrapping_add(1).max(1))
-    }
-
-    /// Whether this is `other`, or was counted on from it.
-    pub fn is_at_or_after(self, other: Self) -> bool {
-        self != Self::ABSENT && self.0.wrapping_sub(other.0) < 1 << 32
-    }
-}
+use super::{
+    Committed, DeadLetter, Epoch, IndexRange, InstanceId, KeyName, Partition, PortResult, Position, Target,
+    Transaction, Version,
+};
 
 /// A key as the store holds it. See [`StateSwap`](super::StateSwap) for its parts.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct StoredKey {
-    pub version: Token,
+    pub version: Version,
     pub head: Option<Bytes>,
     pub body: Option<Bytes>,
     pub erasure: Option<Bytes>,
@@ -90,8 +69,8 @@ pub trait Store: Send + Sync {
 
     /// Applies all of the transaction or none of it:
     ///
-    /// 1. If it has fences and they all hold `token` already, it was applied before, and nothing more is done.
-    /// 2. If a fence holds neither `token` nor the expected value, it is `Fenced`.
+    /// 1. If it has fences and they all hold `epoch` already, it was applied before, and nothing more is done.
+    /// 2. If a fence holds neither `epoch` nor the expected value, it is `Fenced`.
     /// 3. A key whose version is already the new one is passed over, with its writes. Its letters, index entries and
     ///    repairs may be applied again.
     /// 4. It is `Rejected` if a key's version is not the expected one, or a [required](super::Write::is_required)
@@ -108,11 +87,11 @@ pub trait Store: Send + Sync {
     async fn check(&self, transaction: &Transaction) -> PortResult<Committed>;
 
     /// The fence and position of every partition that has either.
-    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Token, Option<Position>)>>;
+    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Epoch, Option<Position>)>>;
 
     /// One partition's fence.
-    async fn fence(&self, partition: Partition) -> PortResult<Token> {
-        Ok(self.positions().await?.get(&partition).map_or(Token::ABSENT, |(fence, _)| *fence))
+    async fn fence(&self, partition: Partition) -> PortResult<Epoch> {
+        Ok(self.positions().await?.get(&partition).map_or(Epoch::ABSENT, |(fence, _)| *fence))
     }
 
     async fn summary(&self) -> PortResult<Summary>;
@@ -133,13 +112,19 @@ pub trait Store: Send + Sync {
     async fn read(&self, targets: &[Target]) -> PortResult<Vec<Option<Bytes>>>;
 
     /// Takes or renews the one lease, unless another holder has it. A `ttl` of zero gives it up.
-    async fn lease(&self, holder: Token, ttl: Duration) -> PortResult<bool>;
+    async fn lease(&self, holder: InstanceId, ttl: Duration) -> PortResult<bool>;
 
     /// A document's version, with its text unless it is absent or its version is `known`.
-    async fn document(&self, name: DocumentName, known: Token) -> PortResult<(Token, Option<String>)>;
+    async fn document(&self, name: DocumentName, known: Version) -> PortResult<(Version, Option<String>)>;
 
     /// Replaces a document if its version is `expected`. Also true if it is `version` already.
-    async fn swap_document(&self, name: DocumentName, expected: Token, version: Token, text: &str) -> PortResult<bool>;
+    async fn swap_document(
+        &self,
+        name: DocumentName,
+        expected: Version,
+        version: Version,
+        text: &str,
+    ) -> PortResult<bool>;
 
     /// Up to `limit` letters with their entry ids, oldest first, from the first one after entry `after`. An entry id
     /// is two integers joined by `-`, and later entries have greater ids.
@@ -158,7 +143,7 @@ pub trait Store: Send + Sync {
     async fn take(&self, counter: &str, limit: u64, window: Duration, want: u64) -> PortResult<Grant>;
 
     /// Leaves an instance's report for the others, for `ttl`. A `ttl` of zero removes it.
-    async fn heartbeat(&self, instance: Token, report: &str, ttl: Duration) -> PortResult<()>;
+    async fn heartbeat(&self, instance: InstanceId, report: &str, ttl: Duration) -> PortResult<()>;
 
     /// The reports that have not expired.
     async fn heartbeats(&self) -> PortResult<Vec<String>>;

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::{IndexEntry, KeyName, LetterOp, Partition, Position, QueueOp, Token, Write};
+use super::{Epoch, IndexEntry, KeyName, LetterOp, Partition, Position, QueueOp, Version, Write};
 
 /// See [`Store::commit`](super::Store::commit).
 #[derive(Debug, Clone, Default)]
 pub struct Transaction {
     /// The value that every fence takes.
-    pub token: Token,
+    pub epoch: Epoch,
     pub fences: Vec<Fence>,
     /// No key's state appears twice.
     pub keys: Vec<KeyCommit>,
@@ -27,7 +27,7 @@ impl Transaction {
 pub struct Fence {
     pub partition: Partition,
     /// `None` takes the partition from whoever holds it.
-    pub expected: Option<Token>,
+    pub expected: Option<Epoch>,
     /// `None` leaves the stored position as it is.
     pub position: Option<Position>,
 }
@@ -49,7 +49,7 @@ pub struct KeyCommit {
 pub struct StateSwap {
     pub key: KeyName,
     pub expected: Expected,
-    pub version: Token,
+    pub version: Version,
     /// The small part, with the latest record. `None` deletes the head, the body and the queue.
     pub head: Option<Bytes>,
     /// The results and outputs. `None` leaves them as they are, and empty bytes delete them.
@@ -63,21 +63,21 @@ pub struct StateSwap {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Expected {
-    Version(Token),
+    Version(Version),
     /// That version was stored with a `ttl`, so no state at all is as good.
-    VersionOrExpired(Token),
-    /// Any version that was counted on from this token, and is before the new one: one of this owner's own.
-    Since(Token),
+    VersionOrExpired(Version),
+    /// Any version that was counted on from this one, and is before the new one: one of this owner's own.
+    Since(Version),
 }
 
 impl Expected {
     /// Whether a key that holds `held` may move on to `version`.
-    pub fn allows(self, held: Token, version: Token) -> bool {
+    pub fn allows(self, held: Version, version: Version) -> bool {
         match self {
             Self::Version(expected) => held == expected,
-            Self::VersionOrExpired(expected) => held == expected || held == Token::ABSENT,
+            Self::VersionOrExpired(expected) => held == expected || held == Version::ABSENT,
             Self::Since(first) => {
-                held != Token::ABSENT && held.0.wrapping_sub(first.0) < version.0.wrapping_sub(first.0)
+                held != Version::ABSENT && held.0.wrapping_sub(first.0) < version.0.wrapping_sub(first.0)
             }
         }
     }

@@ -10,6 +10,7 @@ use super::record::{Record, Spans};
 use super::template::Template;
 use super::value::Value;
 use crate::fuzz::{self, NAMES, Rng, meaning, pick};
+use crate::rules::message::{Offset, Partition};
 use crate::testing::compile_with;
 
 fn tree(json: &str) -> Tree {
@@ -27,7 +28,7 @@ fn walk(json: &str) -> Tree {
 }
 
 fn record(text: &str, compiler: &Compiler) -> Record {
-    let mut record = Record::bare(Message::new(1, 2, 3, Some(b"key"), Some(text.into())));
+    let mut record = Record::bare(Message::new(Partition(1), Offset(2), 3, Some(b"key"), Some(text.into())));
     record.parse(&compiler.fields).unwrap();
     record
 }
@@ -73,7 +74,7 @@ fn a_skim_finds_the_key_and_fingerprint_that_admission_does() {
         (rng.usize(..rules.len()), key, payload)
     };
     fuzz::run(10_000, make, |(which, key, payload)| {
-        let (rules, message) = (&rules[*which], Message::new(1, 2, 3, *key, Some(payload.clone())));
+        let (rules, message) = (&rules[*which], Message::new(Partition(1), Offset(2), 3, *key, Some(payload.clone())));
         assert!(rules.can_skim());
         let Some(skimmed) = rules.skim(&message, payload, &mut Spans::default()) else { return false };
         let (key, input) = rules.admit(message, Delivery::Stream);
@@ -160,8 +161,8 @@ fn a_damaged_position_is_refused_or_reads_back() {
         |text| {
             let Ok(mut position) = serde_json::from_str::<Position>(text) else { return false };
             assert_eq!(serde_json::from_str::<Position>(&serde_json::to_string(&position).unwrap()).unwrap(), position);
-            position.reconcile(7, 2..13);
-            assert!(position.offset() >= 2 && position.end() <= 13);
+            position.reconcile(7, Offset(2)..Offset(13));
+            assert!(position.offset() >= Offset(2) && position.end() <= Offset(13));
             true
         },
     );

@@ -4,11 +4,62 @@ use std::borrow::Borrow;
 use std::fmt;
 
 use compact_str::CompactString;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-pub type Partition = i32;
-pub type Offset = i64;
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Partition(pub i32);
+
+impl Partition {
+    /// Those of a topic that has `count`.
+    pub fn all(count: usize) -> impl Iterator<Item = Self> {
+        (0..).take(count).map(Self)
+    }
+
+    /// The partition that stands in for this one in a topic that has `count`.
+    pub fn within(self, count: usize) -> Self {
+        Self(self.0.rem_euclid(count.max(1) as i32))
+    }
+}
+
+impl fmt::Display for Partition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// A message's place in its partition.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(transparent)]
+pub struct Offset(pub i64);
+
+impl Offset {
+    pub const FIRST: Self = Self(0);
+    pub const MAX: Self = Self(i64::MAX);
+
+    #[inline]
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+
+    /// How many offsets it lies after `earlier`, or 0.
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0).max(0).unsigned_abs()
+    }
+
+    #[cfg(test)]
+    pub fn ranges(ranges: &[std::ops::Range<i64>]) -> Vec<std::ops::Range<Self>> {
+        ranges.iter().map(|range| Self(range.start)..Self(range.end)).collect()
+    }
+}
+
+impl fmt::Display for Offset {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct KeyName(CompactString);
@@ -93,7 +144,7 @@ pub struct Extra {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct TombstoneCopy {
-    pub partitions: Partition,
+    pub partitions: usize,
     /// This is the one copy that has an outcome, and that goes to the key which the tombstone names.
     pub is_original: bool,
 }

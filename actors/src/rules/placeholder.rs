@@ -65,6 +65,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::rules::message::{Offset, Partition};
 
     #[test]
     fn only_a_whole_placeholder_marks_a_column_unavailable() {
@@ -76,7 +77,7 @@ mod tests {
             "note": format!("about {mark}"), "two": [mark, mark], "short": [95, 95], "empty": [],
         });
         let marked = |payload: String| {
-            let mut message = Message::new(0, 0, 0, None, Some(payload.into()));
+            let mut message = Message::new(Partition(0), Offset(0), 0, None, Some(payload.into()));
             super::mark(&mut message);
             message.extra.map(|extra| extra.unavailable).unwrap_or_default()
         };

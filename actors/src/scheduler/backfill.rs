@@ -11,8 +11,8 @@ use tokio::time::Instant;
 
 use super::Orders;
 use crate::port::{
-    DocumentName, IndexEntry, IndexRange, KeyCommit, KeyName, PortResult, Store, Summary, Token, Transaction,
-    Unavailable,
+    DocumentName, IndexEntry, IndexRange, KeyCommit, KeyName, PortResult, Store, Summary, Transaction, Unavailable,
+    Version,
 };
 use crate::rules::Rules;
 use crate::services::Services;
@@ -63,8 +63,8 @@ impl Backfill {
     }
 
     /// The latest backfill, with its version in the store.
-    pub async fn read(store: &dyn Store) -> PortResult<(Token, Option<Self>)> {
-        let (version, text) = store.document(DocumentName::Backfill, Token::ABSENT).await?;
+    pub async fn read(store: &dyn Store) -> PortResult<(Version, Option<Self>)> {
+        let (version, text) = store.document(DocumentName::Backfill, Version::ABSENT).await?;
         let backfill = text.map(|text| serde_json::from_str(&text)).transpose();
         Ok((
             version,
@@ -74,9 +74,9 @@ impl Backfill {
     }
 
     /// False if another instance has changed it meanwhile.
-    pub async fn write(&self, store: &dyn Store, expected: Token) -> PortResult<bool> {
+    pub async fn write(&self, store: &dyn Store, expected: Version) -> PortResult<bool> {
         store
-            .swap_document(DocumentName::Backfill, expected, Token::fresh(), &serde_json::json!(self).to_string())
+            .swap_document(DocumentName::Backfill, expected, Version::fresh(), &serde_json::json!(self).to_string())
             .await
     }
 }

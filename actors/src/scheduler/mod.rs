@@ -46,7 +46,7 @@ pub struct Orders {
     pub opened_ms: i64,
     pub partitions: Vec<Partition>,
     /// Of the whole topic, once that is known.
-    pub partition_count: Option<Partition>,
+    pub partition_count: Option<usize>,
     pub ruleset: Arc<Ruleset>,
     /// The gate is `ENABLED`.
     pub is_open: bool,
@@ -82,12 +82,12 @@ struct Rounds {
 impl Orders {
     /// A partition that the topic no longer has, as after a change of `scale`, falls to one that it has.
     fn owns(&self, partition: Partition) -> bool {
-        self.partitions.contains(&self.partition_count.map_or(partition, |count| partition % count))
+        self.partitions.contains(&self.partition_count.map_or(partition, |count| partition.within(count)))
     }
 
     /// One instance does what needs doing once for the whole pipeline.
     fn leads(&self) -> bool {
-        self.partitions.contains(&0)
+        self.partitions.contains(&Partition(0))
     }
 }
 

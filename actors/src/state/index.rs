@@ -58,7 +58,7 @@ impl IndexEntry {
 
     /// The entry through which a tombstone finds `key`.
     pub fn message_key(key: &KeyName, message_key: &[u8], partition: Partition, until_ms: Option<i64>) -> Self {
-        let members = vec![member(&message_key_group(message_key), partition.into(), key)];
+        let members = vec![member(&message_key_group(message_key), partition.0.into(), key)];
         Self { until_ms, ..Self::new(EntryKind::MessageKey, key, members) }
     }
 
@@ -160,9 +160,9 @@ impl Group {
     pub fn parse(name: &str) -> Option<Self> {
         match *name.split(':').collect::<Vec<_>>() {
             ["due", partition, cause, call] => {
-                Some(Self::Due(partition.parse().ok()?, Lane::new(Cause::parse(cause)?, call)))
+                Some(Self::Due(Partition(partition.parse().ok()?), Lane::new(Cause::parse(cause)?, call)))
             }
-            ["since", partition] => partition.parse().ok().map(Self::Since),
+            ["since", partition] => partition.parse().ok().map(Partition).map(Self::Since),
             _ => None,
         }
     }

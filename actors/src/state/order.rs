@@ -114,11 +114,12 @@ fn same_partition(one: &Origin, other: &Origin) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::rules::message::{Offset, Partition};
 
     const NOW: i64 = 1000;
 
     fn at(log: u64, partition: i32, offset: i64, timestamp_us: i64) -> Origin {
-        Origin { log, partition, offset, timestamp_us }
+        Origin { log, partition: Partition(partition), offset: Offset(offset), timestamp_us }
     }
 
     fn after(origins: &[Origin]) -> HighWaterMarks {

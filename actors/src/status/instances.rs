@@ -212,10 +212,10 @@ impl Totals {
         let partitions = heard.iter().flat_map(|instance| &instance.partitions);
         let partitions: BTreeMap<_, _> = partitions.map(|owned| (owned.partition, owned)).collect();
         if heard.iter().filter_map(|instance| instance.partition_count).max() == Some(partitions.len()) {
-            totals.lag = partitions.values().map(|owned| owned.lag.map(i64::unsigned_abs)).sum();
+            totals.lag = partitions.values().map(|owned| owned.lag).sum();
         }
         let skipped = partitions.values().flat_map(|owned| &owned.skipped);
-        totals.skipped = skipped.map(|(first, end)| end.abs_diff(*first)).sum();
+        totals.skipped = skipped.map(|(first, end)| end.since(*first)).sum();
         totals.blocked = merge_blockers(&heard);
         totals
     }
@@ -252,6 +252,7 @@ fn merge_blockers(instances: &[&InstanceStatus]) -> Vec<SharedBlocker> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::port::{Offset, Partition};
 
     fn instance(name: &str, partition: i32, health: &str) -> InstanceStatus {
         let call = CallCounts { health: health.into(), made: 5, ..CallCounts::default() };
@@ -259,7 +260,12 @@ mod tests {
             name: name.into(),
             records: [("changed".into(), 10)].into(),
             rates: Some(Rates { records: 2.0, ..Rates::default() }),
-            partitions: vec![PartitionStatus { partition, offset: 0, lag: Some(7), skipped: vec![(3, 5)] }],
+            partitions: vec![PartitionStatus {
+                partition: Partition(partition),
+                offset: Offset(0),
+                lag: Some(7),
+                skipped: vec![(Offset(3), Offset(5))],
+            }],
             partition_count: Some(3),
             calls: [("label".into(), call)].into(),
             ..InstanceStatus::default()

@@ -178,9 +178,8 @@ impl Metrics {
         gauge("pending_keys", "Keys with a pending record, in the whole pipeline", &mut pending);
         let gates = Gate::ALL.map(|gate| (labels(&[("state", gate.as_str())]), u64::from(gate == status.gate)));
         gauge("gate", "1 for the state that the gate is in", &mut gates.into_iter());
-        let mut lags = (status.partitions.iter()).filter_map(|owned| {
-            Some((labels(&[("partition", &owned.partition.to_string())]), owned.lag?.unsigned_abs()))
-        });
+        let mut lags = (status.partitions.iter())
+            .filter_map(|owned| Some((labels(&[("partition", &owned.partition.to_string())]), owned.lag?)));
         gauge("lag_records", "Offsets from the first unfinished record to the end of the partition", &mut lags);
         let mut blocked =
             status.blocked.iter().map(|blocker| (labels(&[("subject", &blocker.subject)]), blocker.for_seconds));

@@ -99,7 +99,7 @@ pub struct PartitionStatus {
     /// The first offset that is not finished in Redis.
     pub offset: Offset,
     /// From there to the end of the partition, where the source can tell.
-    pub lag: Option<i64>,
+    pub lag: Option<u64>,
     /// Ranges skipped while `DISABLED`, each as its first offset and the one after its last.
     pub skipped: Vec<(Offset, Offset)>,
 }

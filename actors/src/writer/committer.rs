@@ -13,7 +13,7 @@ use tokio::time::Instant;
 use super::rollbacks::{Rollbacks, repeat_of};
 use super::{Commit, CommitAck, ReadFence};
 use crate::flow::position::Position;
-use crate::port::{Committed, DeadLetter, Fence, KeyName, LetterOp, Partition, Rejection, Sink, Token, Transaction};
+use crate::port::{Committed, DeadLetter, Epoch, Fence, KeyName, LetterOp, Partition, Rejection, Sink, Transaction};
 use crate::services::Services;
 use crate::state::effects::Outcome;
 use crate::status::blockers::one_line;
@@ -51,7 +51,7 @@ fn may_log(logged: &Cell<Option<Instant>>) -> bool {
 #[derive(Debug, Clone, Default)]
 pub struct PartitionOwnership {
     /// What every fence holds. `None` if the source has no owner to fence.
-    pub fence: Option<Token>,
+    pub fence: Option<Epoch>,
     pub positions: BTreeMap<Partition, Position>,
     /// False for a source that cannot be read again from a position.
     pub stores_positions: bool,
@@ -96,8 +96,8 @@ impl Committer {
         let Batch { commits, transaction, mut ack, .. } = batch;
         self.ownership.positions.extend(moved);
         if !transaction.fences.is_empty() {
-            self.ownership.fence = Some(transaction.token);
-            self.read_fence.advance(transaction.token);
+            self.ownership.fence = Some(transaction.epoch);
+            self.read_fence.advance(transaction.epoch);
         }
         if self.rollbacks.is_checkpoint_due() {
             self.rollbacks.end_checkpoint();
@@ -161,7 +161,7 @@ impl Committer {
         }
         for &(partition, offset) in commits.iter().flat_map(|commit| &commit.offsets) {
             if let Some(position) = positions.get(&partition) {
-                moved.entry(partition).or_insert_with(|| position.clone()).finish(offset..offset + 1);
+                moved.entry(partition).or_insert_with(|| position.clone()).finish(offset..offset.next());
             }
         }
         moved
@@ -173,7 +173,7 @@ impl Committer {
             let position = moved.get(&partition).filter(|_| self.ownership.stores_positions).cloned();
             Fence { partition, expected: Some(held), position }
         };
-        transaction.token = if is_empty { held } else { held.next() };
+        transaction.epoch = if is_empty { held } else { held.next() };
         transaction.fences = self.ownership.positions.keys().map(fence).collect();
     }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::PartitionOwnership;
-use crate::port::{Partition, PortResult, Store, Token, Unavailable};
+use crate::port::{Epoch, Partition, PortResult, Store, Unavailable};
 
 /// The latest transaction of an assignment that the store has applied.
 ///
@@ -13,18 +13,18 @@ use crate::port::{Partition, PortResult, Store, Token, Unavailable};
 pub struct ReadFence {
     /// Every transaction moves all the fences, so any one will do. `None` if there are none.
     partition: Option<Partition>,
-    token: AtomicU64,
+    epoch: AtomicU64,
     has_refused: AtomicBool,
 }
 
 impl ReadFence {
     pub fn of(claim: &PartitionOwnership) -> Self {
         let partition = claim.fence.and(claim.positions.keys().next().copied());
-        Self { partition, token: claim.fence.unwrap_or_default().0.into(), has_refused: false.into() }
+        Self { partition, epoch: claim.fence.unwrap_or_default().0.into(), has_refused: false.into() }
     }
 
-    pub fn advance(&self, applied: Token) {
-        self.token.store(applied.0, Ordering::Release);
+    pub fn advance(&self, applied: Epoch) {
+        self.epoch.store(applied.0, Ordering::Release);
     }
 
     /// Whether a read has found that this assignment cannot go on.
@@ -34,7 +34,7 @@ impl ReadFence {
 
     /// The result of `read`, if the store still has every transaction of this assignment.
     pub async fn read<T>(&self, store: &dyn Store, read: impl Future<Output = PortResult<T>>) -> PortResult<T> {
-        let applied = Token(self.token.load(Ordering::Acquire));
+        let applied = Epoch(self.epoch.load(Ordering::Acquire));
         let states = read.await?;
         // Read after the states, so that it cannot come from before a loss that they come from after.
         match self.partition {

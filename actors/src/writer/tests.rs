@@ -8,8 +8,8 @@ use async_trait::async_trait;
 use super::*;
 use crate::memory::MemoryStore;
 use crate::port::{
-    Committed, DataType, Expected, Fence, Op, PortResult, Refusal, Sink, StateSwap, Store, Target, Token, Transaction,
-    Unavailable, Write,
+    Committed, DataType, Epoch, Expected, Fence, Op, PortResult, Refusal, Sink, StateSwap, Store, Target, Transaction,
+    Unavailable, Version, Write,
 };
 use crate::rules::input::Delivery;
 use crate::services::Services;
@@ -43,11 +43,11 @@ struct Rig {
     memory: Arc<Memory>,
 }
 
-async fn seize(store: &MemoryStore) -> Token {
-    let fences = vec![Fence { partition: 0, expected: None, position: None }];
-    let step = Transaction { token: Token::fresh(), fences, ..Transaction::default() };
+async fn seize(store: &MemoryStore) -> Epoch {
+    let fences = vec![Fence { partition: Partition(0), expected: None, position: None }];
+    let step = Transaction { epoch: Epoch::fresh(), fences, ..Transaction::default() };
     assert!(matches!(store.commit(&step).await, Ok(Committed::Applied { .. })));
-    step.token
+    step.epoch
 }
 
 impl Rig {
@@ -56,7 +56,7 @@ impl Rig {
             (MemoryStore::default(), SlowSink(Rc::new(Some(Vec::new()).into())), probe());
         let (services, memory) = (services(settings(""), &store), Arc::<Memory>::default());
         let outputs = Rc::new(Outputs::new(services.clone(), vec![Box::new(sink.clone())], None));
-        let positions = [(0, Position::default())].into();
+        let positions = [(Partition(0), Position::default())].into();
         let ownership = PartitionOwnership { fence: Some(seize(&store).await), positions, stores_positions: true };
         let writer =
             Writer::new(1, Committer::new(outputs, ownership, Arc::default()), memory.clone(), recipient).start();
@@ -65,7 +65,7 @@ impl Rig {
 
     /// Record `n` of `key`, which takes its state from version `n` to the next and writes `n` under its name.
     fn commit_of(key: &str, n: u64, row: &str) -> Commit {
-        let (expected, version, head) = (Expected::Version(Token(n)), Token(n + 1), Some("head".into()));
+        let (expected, version, head) = (Expected::Version(Version(n)), Version(n + 1), Some("head".into()));
         let state = StateSwap {
             key: key.into(),
             expected,
@@ -96,7 +96,11 @@ impl Rig {
     }
 
     fn checkpoint(&self, finished: std::ops::Range<i64>, shards: usize) {
-        let progress = [(0, Progress { finished: vec![finished], ..Progress::default() })].into();
+        let progress = [(
+            Partition(0),
+            Progress { finished: vec![Offset(finished.start)..Offset(finished.end)], ..Progress::default() },
+        )]
+        .into();
         self.writer.do_send(Checkpoint { progress, shards });
     }
 
@@ -140,7 +144,7 @@ fn a_refused_row_dies_alone() {
         let outcomes = Vec::from_iter(rig.ingest.next().await.receipts.iter().flat_map(|receipt| receipt.outcome));
         assert_eq!(outcomes, [Outcome::Dead, Outcome::Changed]);
         let letters = rig.store.dead_letters(None, 9).await.unwrap();
-        assert_eq!((&*letters[0].1.cause, letters[0].1.message.offset), ("the sink refused it: no", 1));
+        assert_eq!((&*letters[0].1.cause, letters[0].1.message.offset), ("the sink refused it: no", Offset(1)));
     });
 }
 
@@ -161,7 +165,7 @@ fn a_rejected_key_gets_its_commits_back_and_the_checkpoint_waits_for_it() {
         assert_eq!(set_aside.await.unwrap().commits.len(), 2);
         rig.send(Entry::commit(Commit { ends_rollback: true, ..Rig::commit_of("red", 0, "row") }, &rig.memory));
         pass(1000).await;
-        assert_eq!(rig.ingest.all().await.pop().unwrap().positions.unwrap()[&0].offset(), 3);
+        assert_eq!(rig.ingest.all().await.pop().unwrap().positions.unwrap()[&Partition(0)].offset(), Offset(3));
     });
 }
 
@@ -175,8 +179,8 @@ fn a_position_is_stored_only_after_every_shard_has_saved() {
         rig.commit("red", 0, "row");
         rig.shard_saved();
         assert!(rig.ingest.next().await.positions.is_none());
-        assert_eq!(rig.ingest.next().await.positions.unwrap()[&0].offset(), 5);
-        assert_eq!(rig.store.positions().await.unwrap()[&0].1.as_ref().unwrap().offset(), 5);
+        assert_eq!(rig.ingest.next().await.positions.unwrap()[&Partition(0)].offset(), Offset(5));
+        assert_eq!(rig.store.positions().await.unwrap()[&Partition(0)].1.as_ref().unwrap().offset(), Offset(5));
     });
 }
 

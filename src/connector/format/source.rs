@@ -100,7 +100,7 @@ async fn decode_batch(session: &mut Session, batch: &mut Batch) {
             batch.messages.swap(kept, index);
             kept += 1;
         } else {
-            batch.reached.push((message.partition, message.offset + 1));
+            batch.reached.push((message.partition, message.offset.next()));
             batch.filtered += 1;
         }
     }

@@ -136,7 +136,7 @@ impl Connection {
             ("enable.metrics.push", "false"),
         ]);
         if self.property("ssl.ca.pem").is_none() && std::env::var_os("SSL_CERT_FILE").is_none() {
-            // The built-in OpenSSL would look for the system's certificates where it was compiled.
+            // A vendored OpenSSL would look for the system's certificates where it was compiled.
             set(&[("ssl.ca.location", "probe")]);
         }
         if self.oauth2.is_some() {

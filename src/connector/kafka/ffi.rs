@@ -96,7 +96,7 @@ pub fn keep_openssl_at_exit() {
 pub struct Description {
     /// The topic's UUID folded in half. Zero from brokers that have no topic ids.
     pub id: u64,
-    pub partitions: Partition,
+    pub partitions: usize,
     pub leaderless: usize,
 }
 
@@ -143,7 +143,7 @@ pub fn describe(
         let partitions = sys::rd_kafka_TopicDescription_partitions(topic, &mut count);
         let partitions = items(partitions, count).unwrap_or_default();
         let leaderless = partitions.iter().filter(|&&info| sys::rd_kafka_TopicPartitionInfo_leader(info).is_null());
-        Ok(Description { id: id.cast_unsigned(), partitions: count as Partition, leaderless: leaderless.count() })
+        Ok(Description { id: id.cast_unsigned(), partitions: count, leaderless: leaderless.count() })
     }
 }
 
@@ -168,7 +168,7 @@ impl<'a> Fetch<'a> {
             let queue = Owned::new(sys::rd_kafka_queue_new(native), sys::rd_kafka_queue_destroy)?;
             let mut fetch = Self { topic, queue, started: BTreeSet::new(), name, client };
             for (&partition, &offset) in starts {
-                if sys::rd_kafka_consume_start_queue(fetch.topic.get(), partition, offset, fetch.queue.get()) != 0 {
+                if sys::rd_kafka_consume_start_queue(fetch.topic.get(), partition.0, offset.0, fetch.queue.get()) != 0 {
                     return Err(sys::rd_kafka_last_error().into());
                 }
                 fetch.started.insert(partition);
@@ -180,7 +180,7 @@ impl<'a> Fetch<'a> {
     pub fn stop(&mut self, partition: Partition) {
         if self.started.remove(&partition) {
             // SAFETY: the partition was started on this handle, and is stopped once.
-            unsafe { sys::rd_kafka_consume_stop(self.topic.get(), partition) };
+            unsafe { sys::rd_kafka_consume_stop(self.topic.get(), partition.0) };
         }
     }
 
@@ -191,8 +191,8 @@ impl<'a> Fetch<'a> {
             let list =
                 Owned::new(sys::rd_kafka_topic_partition_list_new(1), sys::rd_kafka_topic_partition_list_destroy)?;
             for (&partition, &(offset, epoch)) in to {
-                let element = sys::rd_kafka_topic_partition_list_add(list.get(), self.name.as_ptr(), partition);
-                (*element).offset = offset;
+                let element = sys::rd_kafka_topic_partition_list_add(list.get(), self.name.as_ptr(), partition.0);
+                (*element).offset = offset.0;
                 sys::rd_kafka_topic_partition_set_leader_epoch(element, epoch);
             }
             let native = self.client.client().native_ptr();
@@ -216,11 +216,12 @@ impl<'a> Fetch<'a> {
             let list = sys::rd_kafka_topic_partition_list_new(partitions.len() as c_int);
             let Ok(list) = Owned::new(list, sys::rd_kafka_topic_partition_list_destroy) else { return Vec::new() };
             for &partition in &partitions {
-                sys::rd_kafka_topic_partition_list_add(list.get(), self.name.as_ptr(), partition);
+                sys::rd_kafka_topic_partition_list_add(list.get(), self.name.as_ptr(), partition.0);
             }
             sys::rd_kafka_position(self.client.client().native_ptr(), list.get());
             let elements = items((*list.get()).elems, partitions.len()).unwrap_or_default();
-            let epochs = elements.iter().map(|it| (it.partition, sys::rd_kafka_topic_partition_get_leader_epoch(it)));
+            let epochs =
+                elements.iter().map(|it| (Partition(it.partition), sys::rd_kafka_topic_partition_get_leader_epoch(it)));
             epochs.filter(|&(_, epoch)| epoch >= 0).collect()
         }
     }
@@ -262,11 +263,11 @@ impl Fetched<'_> {
     }
 
     pub fn partition(&self) -> Partition {
-        self.fields().partition
+        Partition(self.fields().partition)
     }
 
     pub fn offset(&self) -> Offset {
-        self.fields().offset
+        Offset(self.fields().offset)
     }
 
     pub fn key(&self) -> Option<&[u8]> {

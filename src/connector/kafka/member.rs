@@ -192,8 +192,8 @@ impl Seat {
         let shape = self.shared.topic.shape()?;
         let mut holding = self.holding.lock();
         let partitions: Vec<_> = match self.shared.subscribes {
-            true => holding.owned.as_ref()?.range(..shape.partitions).copied().collect(),
-            false => (0..shape.partitions).collect(),
+            true => holding.owned.as_ref()?.range(..Partition(shape.partitions as i32)).copied().collect(),
+            false => Partition::all(shape.partitions).collect(),
         };
         let news = Some((shape.id, partitions.clone()));
         if holding.announced == news || self.closing() {
@@ -215,7 +215,7 @@ impl Seat {
         }
         let mut list = TopicPartitionList::new();
         let listed = due.iter().try_for_each(|(&partition, &(_, offset))| {
-            list.add_partition_offset(&topic.name, partition, Mark::Offset(offset))
+            list.add_partition_offset(&topic.name, partition.0, Mark::Offset(offset.0))
         });
         match listed.and_then(|()| client.commit(&list, CommitMode::Sync)) {
             Ok(()) => topic.blockers.clear(&self.subject()),
@@ -270,5 +270,5 @@ impl ConsumerContext for Seat {
 }
 
 fn partitions_in(list: &TopicPartitionList) -> BTreeSet<Partition> {
-    list.elements().iter().map(|element| element.partition()).collect()
+    list.elements().iter().map(|element| Partition(element.partition())).collect()
 }

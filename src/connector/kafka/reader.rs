@@ -277,7 +277,7 @@ impl Reader {
 /// Moves each partition's next offset past `batch`.
 pub fn advance(next: &mut Offsets, batch: &Batch) {
     let runs = batch.messages.chunk_by(|one, other| one.partition == other.partition);
-    let ends = runs.filter_map(<[_]>::last).map(|last| (last.partition, last.offset + 1));
+    let ends = runs.filter_map(<[_]>::last).map(|last| (last.partition, last.offset.next()));
     raise(next, ends.chain(batch.reached.iter().copied()));
 }
 

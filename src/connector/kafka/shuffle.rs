@@ -9,7 +9,8 @@ use rdkafka::admin::{AdminOptions, ConfigResource, NewTopic, TopicReplication};
 use rdkafka::error::RDKafkaErrorCode as Code;
 use rdkafka::message::{Header, OwnedHeaders};
 use sluicebox_actors::port::{
-    Assignment, Message, OffsetSpec, Offsets, Origin, Partition, PortResult, Refusal, TombstoneCopy, Unavailable,
+    Assignment, Message, Offset, OffsetSpec, Offsets, Origin, Partition, PortResult, Refusal, TombstoneCopy,
+    Unavailable,
 };
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc;
@@ -28,7 +29,7 @@ use crate::connector::thread;
 
 const ORIGIN_HEADER: &str = "sluicebox-origin";
 /// Even a topic of one partition can then be shared by this many instances.
-const MIN_PARTITIONS: Partition = 12;
+const MIN_PARTITIONS: usize = 12;
 /// The most that hosted clusters commonly allow.
 const TOPIC_LIMIT_BYTES: usize = 8 << 20;
 /// A larger record is copied only in part, and so becomes a dead letter.
@@ -180,17 +181,17 @@ impl Shuffler {
         let mut copies = Vec::with_capacity(messages.len());
         for message in messages {
             let (hash, is_for_all) = destination(&self.options.key, self.decoder.as_mut(), message).await;
-            let own = (hash % u64::from(partitions.unsigned_abs())) as Partition;
+            let own = Partition((hash % partitions as u64) as i32);
             if is_for_all {
                 let copy = |target| (message, target, Some(TombstoneCopy { partitions, is_original: target == own }));
-                copies.extend((0..partitions).map(copy));
+                copies.extend(Partition::all(partitions).map(copy));
             } else {
                 copies.push((message, own, None));
             }
         }
         let record = |index: usize| {
             let (message, target, tombstone) = copies[index];
-            copy_of(&self.internal.name, topic_id, message, tombstone).partition(target)
+            copy_of(&self.internal.name, topic_id, message, tombstone).partition(target.0)
         };
         let state = tokio::sync::Mutex::new((&mut self.producer, Delivery::of(copies.len())));
         let attempt = async || {
@@ -213,7 +214,7 @@ async fn destination(rule: &KeyRule, decoder: Option<&mut Session>, message: &Me
         decoder.decode(decoded.insert(message.clone())).await;
     }
     let message = decoded.as_ref().unwrap_or(message);
-    let hash = rule.key_of(message).map_or(message.offset.unsigned_abs(), |key| xxh3_64(key.as_str().as_bytes()));
+    let hash = rule.key_of(message).map_or(message.offset.0.unsigned_abs(), |key| xxh3_64(key.as_str().as_bytes()));
     (hash, message.payload.is_none() && message.key.is_some() && !rule.is_from_message_key())
 }
 
@@ -240,8 +241,8 @@ fn copy_of<'a>(topic: &'a str, topic_id: u64, message: &'a Message, tombstone: O
 pub fn header_of_copy(message: &mut Message, name: String, value: &[u8]) {
     fn parse(text: &str) -> Option<(Origin, bool, Option<TombstoneCopy>)> {
         let mut words = text.split(' ');
-        let (log, partition) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
-        let (offset, timestamp_us) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+        let (log, partition) = (words.next()?.parse().ok()?, Partition(words.next()?.parse().ok()?));
+        let (offset, timestamp_us) = (Offset(words.next()?.parse().ok()?), words.next()?.parse().ok()?);
         let whole = words.next()?.parse().ok()?;
         let mut tombstone =
             || Some(TombstoneCopy { partitions: words.next()?.parse().ok()?, is_original: words.next()? == "true" });
@@ -264,7 +265,7 @@ pub fn header_of_copy(message: &mut Message, name: String, value: &[u8]) {
 }
 
 /// Needs no right to create topics if the topic is there already.
-async fn create(topic: &Arc<Topic>, source: &str, partitions: Partition) -> PortResult<()> {
+async fn create(topic: &Arc<Topic>, source: &str, partitions: usize) -> PortResult<()> {
     if topic.ask(Topic::look).await.is_ok() {
         return Ok(());
     }
@@ -272,7 +273,7 @@ async fn create(topic: &Arc<Topic>, source: &str, partitions: Partition) -> Port
     let source = acceptance::settings_of(&admin, &context, source).await?;
     let options = AdminOptions::new().request_timeout(Some(PATIENCE));
     let limit = TOPIC_LIMIT_BYTES.to_string();
-    let new = NewTopic::new(&topic.name, partitions, TopicReplication::Fixed(-1))
+    let new = NewTopic::new(&topic.name, partitions as i32, TopicReplication::Fixed(-1))
         .set("cleanup.policy", "delete")
         .set("retention.ms", retention(source.as_ref(), "retention.ms"))
         .set("retention.bytes", retention(source.as_ref(), "retention.bytes"))

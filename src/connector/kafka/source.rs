@@ -104,7 +104,7 @@ impl Source for KafkaSource {
     }
 
     async fn truncations(&self, mut read: BTreeMap<Partition, (Offset, LeaderEpoch)>) -> PortResult<Offsets> {
-        read.retain(|_, (offset, _)| *offset > 0);
+        read.retain(|_, (offset, _)| *offset > Offset::FIRST);
         if read.is_empty() {
             return Ok(Offsets::new());
         }

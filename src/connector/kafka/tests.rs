@@ -8,7 +8,9 @@ use rdkafka::mocking::MockCluster;
 use rdkafka::producer::DefaultProducerContext;
 use rdkafka::types::{RDKafkaApiKey, RDKafkaRespErr};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{ControlFeed, Message, OffsetSpec, Offsets, Origin, Position, Refusal, Row, Sink, Source};
+use sluicebox_actors::port::{
+    ControlFeed, Message, Offset, OffsetSpec, Offsets, Origin, Partition, Position, Refusal, Row, Sink, Source,
+};
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::time::{sleep, timeout};
 
@@ -51,13 +53,13 @@ impl Rig {
     async fn everything(&self) -> Vec<Message> {
         let source = self.source(Scale::Single);
         source.assignment().await;
-        let mut batches = source.read(Offsets::from([(0, 0)]));
+        let mut batches = source.read(at(0));
         let mut messages = Vec::new();
         loop {
             let batch = timeout(PATIENCE, batches.recv()).await.unwrap().unwrap();
             messages.extend(batch.messages);
             if !batch.reached.is_empty() {
-                assert_eq!(batch.reached, [(0, messages.len() as i64)]);
+                assert_eq!(batch.reached, [(Partition(0), Offset(messages.len() as i64))]);
                 return messages;
             }
         }
@@ -84,13 +86,17 @@ async fn wait_for<T>(mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     timeout(PATIENCE, attempts).await.unwrap()
 }
 
+fn at(offset: i64) -> Offsets {
+    Offsets::from([(Partition(0), Offset(offset))])
+}
+
 async fn wait_until_at(source: &KafkaSource, spec: OffsetSpec, expected: Offsets) {
     wait_for(async || source.locate(spec).await.ok().filter(|found| *found == expected)).await;
 }
 
 fn rows(texts: &[&str]) -> Vec<Row> {
     let row = |(offset, &json): (i64, &&str)| Row {
-        origin: Origin { log: 10, offset, ..Origin::default() },
+        origin: Origin { log: 10, offset: Offset(offset), ..Origin::default() },
         key: Some("red".into()),
         json: Some(json.into()),
     };
@@ -143,12 +149,12 @@ async fn positions_are_mirrored_with_or_without_joining_the_group() {
         rig.append(&rows(&["1", "2", "3"])).await;
         let source = rig.source(scale);
         let assignment = timeout(PATIENCE, source.assignment()).await.unwrap();
-        assert_eq!(assignment.partitions, [0]);
-        wait_until_at(&source, OffsetSpec::Latest, Offsets::from([(0, 3)])).await;
+        assert_eq!(assignment.partitions, [Partition(0)]);
+        wait_until_at(&source, OffsetSpec::Latest, at(3)).await;
         wait_until_at(&source, OffsetSpec::Committed, Offsets::new()).await;
-        source.commit(&BTreeMap::from([(0, Position::starting_at(assignment.topic_id, 2))]));
+        source.commit(&BTreeMap::from([(Partition(0), Position::starting_at(assignment.topic_id, Offset(2)))]));
         source.close().await;
-        wait_until_at(&source, OffsetSpec::Committed, Offsets::from([(0, 2)])).await;
+        wait_until_at(&source, OffsetSpec::Committed, at(2)).await;
     }
 }
 
@@ -158,8 +164,8 @@ async fn a_position_that_has_not_moved_is_mirrored_again() {
     let (idle, other) = (rig.source(Scale::Single), rig.source(Scale::Single));
     let topic_id = idle.assignment().await.topic_id;
     for (source, offset) in [(&idle, 2), (&other, 0), (&idle, 2)] {
-        source.commit(&BTreeMap::from([(0, Position::starting_at(topic_id, offset))]));
-        wait_until_at(source, OffsetSpec::Committed, Offsets::from([(0, offset)])).await;
+        source.commit(&BTreeMap::from([(Partition(0), Position::starting_at(topic_id, Offset(offset)))]));
+        wait_until_at(source, OffsetSpec::Committed, at(offset)).await;
     }
 }
 
@@ -176,7 +182,7 @@ async fn a_group_without_a_coordinator_is_named_and_makes_no_standby() {
             () = rig.wait_until_blocked_by("check that it has a coordinator") => {}
         }
         rig.cluster.clear_request_errors(RDKafkaApiKey::FindCoordinator);
-        wait_for(async || (source.assignment().await.partitions == [0]).then_some(())).await;
+        wait_for(async || (source.assignment().await.partitions == [Partition(0)]).then_some(())).await;
         wait_for(async || rig.blockers.list().is_empty().then_some(())).await;
     };
     tokio::join!(join("classic"), join("consumer"));
@@ -187,7 +193,7 @@ async fn an_offset_out_of_range_closes_the_channel() {
     let rig = Rig::new();
     let source = rig.source(Scale::Single);
     source.assignment().await;
-    assert!(timeout(PATIENCE, source.read(Offsets::from([(0, 99)])).recv()).await.unwrap().is_none());
+    assert!(timeout(PATIENCE, source.read(at(99)).recv()).await.unwrap().is_none());
 }
 
 #[tokio::test]
@@ -203,7 +209,7 @@ async fn the_feed_returns_each_message_once() {
     }
     rig.append(&rows(&["DISABLED"])).await;
     let next = feed.next().await;
-    assert_eq!((&next[0].payload[..], next[0].origin.offset), (&b"DISABLED"[..], 2));
+    assert_eq!((&next[0].payload[..], next[0].origin.offset.0), (&b"DISABLED"[..], 2));
 }
 
 #[tokio::test]
@@ -212,10 +218,10 @@ async fn a_reader_that_changes_its_fetch_size_loses_and_repeats_nothing() {
     let rig = Rig::new();
     rig.append(&rows(&["{}"; MESSAGES as usize])).await;
     let topic = topic::Topic::new(&rig.connection, "t", None, Blockers::default()).watched();
-    let mut batches = reader::read(&topic, topic.reshaped(None).await.id, Offsets::from([(0, 0)]), |_, _, _| {});
+    let mut batches = reader::read(&topic, topic.reshaped(None).await.id, at(0), |_, _, _| {});
     let mut offsets = Vec::new();
     while offsets.last() < Some(&(MESSAGES - 1)) {
-        offsets.extend(batches.recv().await.unwrap().messages.iter().map(|message| message.offset));
+        offsets.extend(batches.recv().await.unwrap().messages.iter().map(|message| message.offset.0));
         if topic.fetch_bytes.load(Ordering::Relaxed) == fetch_size::SMALLEST_BYTES {
             // A slow engine, so that the backlog lasts until the first statistics.
             sleep(Duration::from_millis(200)).await;

@@ -9,7 +9,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::error::{KafkaResult, RDKafkaErrorCode as Code};
 use rdkafka::{Offset as Mark, TopicPartitionList};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{OffsetSpec, Offsets, Partition, PortResult, Unavailable};
+use sluicebox_actors::port::{Offset, OffsetSpec, Offsets, Partition, PortResult, Unavailable};
 use tokio::sync::watch;
 
 use super::connection::{Connection, Role};
@@ -28,7 +28,7 @@ const TRUSTED_FOR: Duration = Duration::from_millis(950);
 pub struct Shape {
     /// Never 0 or `u64::MAX`, so that it can serve as an `Origin::log`.
     pub id: u64,
-    pub partitions: Partition,
+    pub partitions: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -184,7 +184,7 @@ impl Topic {
         let client = self.client()?;
         let all_at = |mark| {
             let mut list = TopicPartitionList::new();
-            list.add_partition_range(&self.name, 0, shape.partitions - 1);
+            list.add_partition_range(&self.name, 0, shape.partitions as i32 - 1);
             list.set_all_offsets(mark).map(|()| list)
         };
         let at = |mark| all_at(mark).and_then(|list| client.offsets_for_times(list, PATIENCE)).and_then(offsets_in);
@@ -201,7 +201,7 @@ impl Topic {
             }
         };
         match found {
-            Ok(found) if spec == OffsetSpec::Committed || found.len() == shape.partitions as usize => Ok(found),
+            Ok(found) if spec == OffsetSpec::Committed || found.len() == shape.partitions => Ok(found),
             failed => {
                 self.refresh_leaders(client);
                 let code = failed.err().and_then(|error| error.rdkafka_error_code());
@@ -216,7 +216,7 @@ fn offsets_in(list: TopicPartitionList) -> KafkaResult<Offsets> {
     for element in list.elements() {
         element.error()?;
         if let Mark::Offset(offset) = element.offset() {
-            offsets.insert(element.partition(), offset);
+            offsets.insert(Partition(element.partition()), Offset(offset));
         }
     }
     Ok(offsets)

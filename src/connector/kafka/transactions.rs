@@ -18,7 +18,8 @@ impl OpenTransactions {
     /// The cause for a blocker, if there is one. `next` is how far each partition has been read.
     pub fn update(&mut self, bounds: &BTreeMap<Partition, Bounds>, next: &Offsets, now: Instant) -> Option<String> {
         let is_held = |(partition, bounds): &(&Partition, &Bounds)| {
-            (0..bounds.end).contains(&bounds.stable) && next.get(partition).is_some_and(|&next| next >= bounds.stable)
+            (Offset::FIRST..bounds.end).contains(&bounds.stable)
+                && next.get(partition).is_some_and(|&next| next >= bounds.stable)
         };
         let since = |(&partition, bounds): (&Partition, &Bounds)| {
             let known = self.0.get(&partition).filter(|(offset, _)| *offset == bounds.stable);
@@ -30,7 +31,7 @@ impl OpenTransactions {
             format!(
                 "a producer's open transaction holds partition {partition} at offset {offset}, with {} offsets behind \
                  it; reading goes on when it commits, aborts or reaches its `transaction.timeout.ms`",
-                bounds[partition].end - offset
+                bounds[partition].end.since(offset)
             )
         })
     }
@@ -44,8 +45,9 @@ mod tests {
     fn only_a_transaction_that_lasts_and_that_the_reader_has_reached_is_named() {
         let (mut open, start) = (OpenTransactions::default(), Instant::now());
         let mut is_named = |second, stable, next| {
-            let bounds = BTreeMap::from([(0, Bounds { stable, end: 10 })]);
-            open.update(&bounds, &Offsets::from([(0, next)]), start + Duration::from_secs(second)).is_some()
+            let bounds = BTreeMap::from([(Partition(0), Bounds { stable: Offset(stable), end: Offset(10) })]);
+            open.update(&bounds, &Offsets::from([(Partition(0), Offset(next))]), start + Duration::from_secs(second))
+                .is_some()
         };
         assert_eq!([is_named(0, 5, 1), is_named(9, 5, 1), is_named(10, 5, 5), is_named(14, 7, 7)], [false; 4]);
         assert_eq!([is_named(17, 7, 7), is_named(18, 10, 10)], [true, false]);

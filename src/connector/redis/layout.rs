@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use redis::cluster_routing::Slot;
 use redis::{Cmd, RedisWrite};
-use sluicebox_actors::port::{DocumentName, KeyName, Target, Token};
+use sluicebox_actors::port::{DocumentName, KeyName, Partition, Target};
 use xxhash_rust::xxh3::xxh3_128;
 
 /// The version of the stored format. The scripts spell it too.
@@ -152,7 +152,7 @@ pub fn queue_field(number: u64) -> String {
     format!("{number:016x}")
 }
 
-pub fn fence_field(partition: i32) -> String {
+pub fn fence_field(partition: Partition) -> String {
     format!("fence:{partition}")
 }
 
@@ -165,13 +165,13 @@ pub fn push_joined(command: &mut Cmd, parts: impl IntoIterator<Item = impl AsRef
     }
 }
 
-/// Empty for [`Token::ABSENT`], which is how the scripts read a missing field.
-pub fn token_text(token: Token) -> String {
-    if token == Token::ABSENT { String::new() } else { format!("{:016x}", token.0) }
+/// An epoch, a version or an instance's id. Empty for 0, which is how the scripts read a missing field.
+pub fn token_text(token: u64) -> String {
+    if token == 0 { String::new() } else { format!("{token:016x}") }
 }
 
-pub fn parse_token(text: &str) -> Option<Token> {
-    if text.is_empty() { Some(Token::ABSENT) } else { u64::from_str_radix(text, 16).ok().map(Token) }
+pub fn parse_token(text: &str) -> Option<u64> {
+    if text.is_empty() { Some(0) } else { u64::from_str_radix(text, 16).ok() }
 }
 
 /// Redis refuses an expiry of zero and one that overflows, and would do so halfway through a script.

@@ -9,7 +9,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use futures_util::future::{try_join, try_join_all};
 use redis::{Cmd, Value, cmd};
-use sluicebox_actors::port::{KeyName, PortResult, StoredKey, Token};
+use sluicebox_actors::port::{KeyName, PortResult, StoredKey, Version};
 
 use super::layout::{LARGEST_COUNT, Layout, StatePart, erasure_field, push_joined, queue_field};
 use super::link::{Link, MAX_ARGUMENTS};
@@ -51,7 +51,7 @@ impl Loader<'_> {
         let mut values = try_join_all(fetches).await?.into_iter().flatten().map(into_bytes);
         for &index in groups.iter().flatten() {
             let (Some(mut head), body) = (values.next().flatten(), values.next().flatten()) else { continue };
-            let Some(version) = head.first_chunk().map(|version| Token(u64::from_be_bytes(*version))) else {
+            let Some(version) = head.first_chunk().map(|version| Version(u64::from_be_bytes(*version))) else {
                 let name = self.layout.state(StatePart::Head, &keys[index]);
                 return Err(self.link.unavailable(format!("{name} was not written by sluicebox")));
             };

@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use redis::cmd;
 use sluicebox_actors::port::{
-    Claim, Committed, DataType, DeadLetter, Expected, Fence, IndexEntry, KeyCommit, KeyName, LetterOp, Message, Op,
-    Origin, PortResult, QueueOp, Rejection, StateSwap, Target, Token, Transaction, Unavailable, Write,
+    Claim, Committed, DataType, DeadLetter, Epoch, Expected, Fence, IndexEntry, KeyCommit, KeyName, LetterOp, Message,
+    Op, Origin, Partition, PortResult, QueueOp, Rejection, StateSwap, Target, Transaction, Unavailable, Version, Write,
 };
 
 use super::commit::Commit;
@@ -30,8 +30,8 @@ impl RedisStore {
         }
         let layout = self.layout.scratch();
         let commits = KEYS.iter().map(|key| trial_commit(&layout, &KeyName::from(*key), kinds)).collect();
-        let fences = vec![Fence { partition: 0, expected: None, position: None }];
-        let transaction = Transaction { token: Token::fresh(), fences, keys: commits };
+        let fences = vec![Fence { partition: Partition(0), expected: None, position: None }];
+        let transaction = Transaction { epoch: Epoch::fresh(), fences, keys: commits };
         let tried = try_out(&link, &layout, &transaction).await;
         let removed = remove(&link, &layout, &transaction).await;
         tried.and(removed).map(|()| facts)
@@ -69,8 +69,8 @@ fn trial_commit(layout: &Layout, key: &KeyName, kinds: &[DataType]) -> KeyCommit
     let one = Bytes::from_static(b"1");
     let state = StateSwap {
         key: key.clone(),
-        expected: Expected::Version(Token::ABSENT),
-        version: Token::fresh(),
+        expected: Expected::Version(Version::ABSENT),
+        version: Version::fresh(),
         head: Some(one.clone()),
         body: Some(one.clone()),
         queue: vec![QueueOp::Put(0, one.clone())],

@@ -10,8 +10,8 @@ use futures_util::future::{try_join_all, try_join3};
 use parking_lot::Mutex;
 use redis::{Cmd, Value, cmd};
 use sluicebox_actors::port::{
-    Committed, DataType, DeadLetter, DocumentName, Grant, IndexGroup, IndexRange, KeyName, Partition, PortResult,
-    Position, Store, StoredKey, Summary, Target, Token, Transaction,
+    Committed, DataType, DeadLetter, DocumentName, Epoch, Grant, IndexGroup, IndexRange, InstanceId, KeyName,
+    Partition, PortResult, Position, Store, StoredKey, Summary, Target, Transaction, Version,
 };
 use sluicebox_actors::rules::spec::Invalid;
 use sluicebox_actors::state::index::UNLISTED;
@@ -44,9 +44,9 @@ impl RedisStore {
         Ok(Self { links, layout: Layout::new(name), state_expires, memory_used: Mutex::default() })
     }
 
-    pub(super) async fn hold(&self, lease: &str, holder: Token, ttl: Duration) -> PortResult<bool> {
+    pub(super) async fn hold(&self, lease: &str, holder: InstanceId, ttl: Duration) -> PortResult<bool> {
         let mut command = script::LEASE.on(lease);
-        command.arg(token_text(holder)).arg(ttl_ms(ttl));
+        command.arg(token_text(holder.0)).arg(ttl_ms(ttl));
         self.links.get().await?.eval(&script::LEASE, &command).await
     }
 
@@ -85,18 +85,18 @@ impl Store for RedisStore {
         Commit { link: &link, layout: &self.layout, transaction, applies: false }.run().await
     }
 
-    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Token, Option<Position>)>> {
+    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Epoch, Option<Position>)>> {
         let link = self.links.get().await?;
         let mut fields: HashMap<String, String> = link.query(cmd("HGETALL").arg(&self.layout.checkpoint)).await?;
         check_format(fields.remove("format").as_deref()).map_err(|cause| link.unavailable(cause))?;
         fields.remove("upgrade");
-        let mut positions = BTreeMap::<_, (Token, Option<Position>)>::new();
+        let mut positions = BTreeMap::<_, (Epoch, Option<Position>)>::new();
         for (field, value) in &fields {
             let mut read = || {
                 let (kind, partition) = field.split_once(':')?;
-                let (fence, position) = positions.entry(partition.parse().ok()?).or_default();
+                let (fence, position) = positions.entry(Partition(partition.parse().ok()?)).or_default();
                 match kind {
-                    "fence" => *fence = parse_token(value)?,
+                    "fence" => *fence = Epoch(parse_token(value)?),
                     "position" => *position = Some(serde_json::from_str(value).ok()?),
                     _ => return None,
                 }
@@ -107,11 +107,12 @@ impl Store for RedisStore {
         Ok(positions)
     }
 
-    async fn fence(&self, partition: Partition) -> PortResult<Token> {
+    async fn fence(&self, partition: Partition) -> PortResult<Epoch> {
         let link = self.links.get().await?;
         let field = fence_field(partition);
         let text: Option<String> = link.query(cmd("HGET").arg(&self.layout.checkpoint).arg(&field)).await?;
         parse_token(&text.unwrap_or_default())
+            .map(Epoch)
             .ok_or_else(|| link.unavailable(format!("cannot read {field} of {}", self.layout.checkpoint)))
     }
 
@@ -169,16 +170,16 @@ impl Store for RedisStore {
         try_join_all(reads).await
     }
 
-    async fn lease(&self, holder: Token, ttl: Duration) -> PortResult<bool> {
+    async fn lease(&self, holder: InstanceId, ttl: Duration) -> PortResult<bool> {
         self.hold(&self.layout.lease, holder, ttl).await
     }
 
-    async fn document(&self, name: DocumentName, known: Token) -> PortResult<(Token, Option<String>)> {
+    async fn document(&self, name: DocumentName, known: Version) -> PortResult<(Version, Option<String>)> {
         let link = self.links.get().await?;
         let mut command = cmd("HMGET");
         command.arg(self.layout.document(name)).arg("format").arg("version");
         let version = document_version(&link, link.query(&command).await?)?;
-        if version == known || version == Token::ABSENT {
+        if version == known || version == Version::ABSENT {
             return Ok((version, None));
         }
         let (format, version, text) = link.query(command.arg("document")).await?;
@@ -186,10 +187,16 @@ impl Store for RedisStore {
         Ok((version, Option::filter(text, |_| version != known)))
     }
 
-    async fn swap_document(&self, name: DocumentName, expected: Token, version: Token, text: &str) -> PortResult<bool> {
+    async fn swap_document(
+        &self,
+        name: DocumentName,
+        expected: Version,
+        version: Version,
+        text: &str,
+    ) -> PortResult<bool> {
         let link = self.links.get().await?;
         let mut command = script::SWAP_DOCUMENT.on(self.layout.document(name));
-        command.arg(token_text(expected)).arg(token_text(version)).arg(text);
+        command.arg(token_text(expected.0)).arg(token_text(version.0)).arg(text);
         Ok(document_version(&link, link.eval(&script::SWAP_DOCUMENT, &command).await?)? == version)
     }
 
@@ -205,14 +212,17 @@ impl Store for RedisStore {
     }
 
     async fn request_repairs(&self, repairs: &[(Partition, String)]) -> PortResult<()> {
-        let add = |repairs: &[(Partition, String)]| cmd("ZADD").arg(&self.layout.repairs).arg(repairs).take();
+        let add = |repairs: &[(Partition, String)]| {
+            let scored: Vec<_> = repairs.iter().map(|(partition, text)| (partition.0, text)).collect();
+            cmd("ZADD").arg(&self.layout.repairs).arg(scored).take()
+        };
         let commands = repairs.chunks(MAX_ARGUMENTS / 2).map(add).collect();
         query_all::<()>(&*self.links.get().await?, commands).await.map(drop)
     }
 
     async fn repairs(&self, partitions: &[Partition], limit: usize) -> PortResult<Vec<String>> {
         let mut command = script::REPAIRS.on(&self.layout.repairs);
-        command.arg(LARGEST_COUNT.min(limit as u64)).arg(partitions);
+        command.arg(LARGEST_COUNT.min(limit as u64)).arg(Vec::from_iter(partitions.iter().map(|it| it.0)));
         self.links.get().await?.eval(&script::REPAIRS, &command).await
     }
 
@@ -223,9 +233,9 @@ impl Store for RedisStore {
         Ok(Grant { calls, window_left: Duration::from_millis(left_ms) })
     }
 
-    async fn heartbeat(&self, instance: Token, report: &str, ttl: Duration) -> PortResult<()> {
+    async fn heartbeat(&self, instance: InstanceId, report: &str, ttl: Duration) -> PortResult<()> {
         let mut command = script::HEARTBEATS.on(&self.layout.instances);
-        command.arg(token_text(instance)).arg(report).arg(ttl_ms(ttl));
+        command.arg(token_text(instance.0)).arg(report).arg(ttl_ms(ttl));
         self.links.get().await?.eval(&script::HEARTBEATS, &command).await
     }
 
@@ -290,7 +300,9 @@ fn ttl_ms(ttl: Duration) -> u64 {
     if ttl.is_zero() { 0 } else { expiry_ms(ttl) }
 }
 
-fn document_version(link: &Link, (format, version): (Option<String>, Option<String>)) -> PortResult<Token> {
+fn document_version(link: &Link, (format, version): (Option<String>, Option<String>)) -> PortResult<Version> {
     check_format(format.as_deref()).map_err(|cause| link.unavailable(cause))?;
-    parse_token(&version.unwrap_or_default()).ok_or_else(|| link.unavailable("cannot read a document's version"))
+    parse_token(&version.unwrap_or_default())
+        .map(Version)
+        .ok_or_else(|| link.unavailable("cannot read a document's version"))
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use redis::cmd;
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{PortResult, Token};
+use sluicebox_actors::port::{InstanceId, PortResult, Version};
 use tokio::time::sleep;
 
 use super::RedisStore;
@@ -46,7 +46,7 @@ impl Control {
             let mut document: serde_json::Value = serde_json::from_str(self.document.as_ref()?).ok()?;
             let revision = document.get_mut("revision")?;
             *revision = revision.as_u64()?.checked_add_signed(step)?.into();
-            Some(vec![("version", token_text(Token::fresh())), ("document", document.to_string())])
+            Some(vec![("version", token_text(Version::fresh().0)), ("document", document.to_string())])
         };
         revised().unwrap_or_default()
     }
@@ -73,7 +73,7 @@ impl RedisStore {
             sleep(LOOK_EVERY).await;
         }
 
-        let holder = Token::fresh();
+        let holder = InstanceId::fresh();
         let hold = |ttl| blockers.persist("redis", move || self.hold(&self.layout.upgrade_lease, holder, ttl));
         while blockers.persist("redis", || self.awaits_upgrade()).await {
             if !hold(UPGRADE_LEASE).await {

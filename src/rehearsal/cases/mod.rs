@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::pipeline;
-use sluicebox_actors::port::{Batch, Clock, HttpResponse, Message, Source};
+use sluicebox_actors::port::{Batch, Clock, HttpResponse, Message, Offset, Source};
 use sluicebox_actors::rules::request::Request;
 use sluicebox_actors::rules::spec::{Invalid, RulesSpec};
 use sluicebox_actors::view::Status;
@@ -136,7 +136,7 @@ impl Case {
     /// The steps' messages, out of their envelope. A decoder has a thread of its own, so it cannot run on virtual time.
     async fn messages(&self, config: &Config) -> Result<Vec<Message>, Invalid> {
         let steps = self.steps.iter().filter(|step| step.has_message());
-        let script = Script::of(steps.zip(0..).map(|(step, offset)| step.message(offset)).collect());
+        let script = Script::of(steps.zip(0..).map(|(step, offset)| step.message(Offset(offset))).collect());
         let decoder = wire::decoder(&config.sections.source.format(), &Blockers::default())?;
         let source = decoder.into_iter().fold(script as Arc<dyn Source>, decoded);
         read_all(&*source).await.map_err(|error| Invalid::new(&["source"], error.0))

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use sluicebox_actors::port::{DataType, HttpResponse, Message, Offset};
+use sluicebox_actors::port::{DataType, HttpResponse, Message, Offset, Partition};
 use sluicebox_actors::rules::request::{Encoding, Request};
 use sluicebox_actors::rules::spec::{Invalid, RulesSpec, suggest};
 use sluicebox_actors::rules::write::MAX_TTL;
@@ -123,7 +123,7 @@ impl Step {
     /// It gets its timestamp when it is played.
     pub fn message(&self, offset: Offset) -> Message {
         let payload = self.record.as_ref().map(|record| text_of(record).into_bytes());
-        let mut message = Message::new(0, offset, 0, self.key.as_deref().map(str::as_bytes), payload);
+        let mut message = Message::new(Partition(0), offset, 0, self.key.as_deref().map(str::as_bytes), payload);
         message.extra_mut().headers = self.headers.clone().into_iter().collect();
         message
     }

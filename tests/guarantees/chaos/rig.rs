@@ -166,7 +166,7 @@ impl Rig {
         let key = format!("sluicebox:{0}:checkpoint:{{sluicebox:{0}:dead}}", self.name);
         let fields: BTreeMap<String, String> = self.redis.primary().try_query(&["HGETALL", &key]).unwrap_or_default();
         let positions = fields.iter().filter(|(field, _)| field.starts_with("position:"));
-        positions.map(|(_, text)| serde_json::from_str::<Position>(text).unwrap().offset()).collect()
+        positions.map(|(_, text)| serde_json::from_str::<Position>(text).unwrap().offset().0).collect()
     }
 
     /// A Redis that goes back to before this point counts as emptied, which pauses the pipeline.

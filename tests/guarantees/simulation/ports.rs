@@ -56,8 +56,8 @@ impl World {
         let sent = self.history.now();
         let (key, log) = (entry.message_key(&self.scenario.job), &mut self.partitions[entry.partition]);
         log.push(Message::new(
-            entry.partition as Partition,
-            log.len() as Offset,
+            Partition(entry.partition as i32),
+            Offset(log.len() as i64),
             // Virtual time moves in whole milliseconds, and no two records may tie.
             START_US + sent.as_millis() as i64 * 1000 + entry.n as i64,
             Some(key.as_bytes()),
@@ -121,11 +121,15 @@ impl Source for Link {
     async fn locate(&self, spec: OffsetSpec) -> PortResult<Offsets> {
         latency(10).await;
         let world = self.world.lock();
-        let ends = (0..).zip(&world.partitions).map(|(partition, log)| (partition, log.len() as Offset));
+        let ends = Partition::all(PARTITIONS)
+            .zip(&world.partitions)
+            .map(|(partition, log)| (partition, Offset(log.len() as i64)));
         Ok(match spec {
             OffsetSpec::Committed => world.committed.clone(),
             OffsetSpec::Latest => ends.collect(),
-            OffsetSpec::Earliest | OffsetSpec::Time(_) => ends.map(|(partition, _)| (partition, 0)).collect(),
+            OffsetSpec::Earliest | OffsetSpec::Time(_) => {
+                ends.map(|(partition, _)| (partition, Offset::FIRST)).collect()
+            }
         })
     }
 
@@ -138,11 +142,11 @@ impl Source for Link {
                 appended.mark_unchanged();
                 let (mut messages, mut is_at_end) = (Vec::new(), true);
                 for (&partition, next) in &mut next {
-                    let log = &world.lock().partitions[partition as usize];
-                    let taken = log[*next as usize..].iter().take(fastrand::usize(..10));
-                    *next += taken.len() as Offset;
+                    let log = &world.lock().partitions[partition.0 as usize];
+                    let taken = log[next.0 as usize..].iter().take(fastrand::usize(..10));
+                    next.0 += taken.len() as i64;
                     messages.extend(taken.cloned());
-                    is_at_end &= *next as usize == log.len();
+                    is_at_end &= next.0 as usize == log.len();
                 }
                 if !messages.is_empty() {
                     let _ = sender.send(Batch { messages, ..Batch::default() }).await;

@@ -158,7 +158,7 @@ impl Process {
     /// Returns what tells that the assignment before is given up.
     fn assign(&mut self, partitions: Vec<usize>) -> oneshot::Receiver<()> {
         let (released, release) = oneshot::channel();
-        let numbers = partitions.iter().map(|&partition| partition as Partition).collect();
+        let numbers = partitions.iter().map(|&partition| Partition(partition as i32)).collect();
         let _ = self.assign.send(Assignment { topic_id: 7, partitions: numbers, released: Some(released) });
         self.partitions = Some(partitions);
         release

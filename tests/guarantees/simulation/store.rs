@@ -83,7 +83,9 @@ impl World {
     pub fn is_finished(&self) -> bool {
         let positions = at_once(self.store.positions());
         let offset = |partition| Some(positions.get(&partition)?.1.as_ref()?.offset());
-        (0..).zip(&self.partitions).all(|(partition, log)| offset(partition) == Some(log.len() as Offset))
+        (0..)
+            .zip(&self.partitions)
+            .all(|(partition, log)| offset(Partition(partition)) == Some(Offset(log.len() as i64)))
             && at_once(self.store.repairs(&Vec::from_iter(positions.keys().copied()), 1)).is_empty()
             && self.pending_bytes() == 0
     }
@@ -184,7 +186,7 @@ impl Store for Link {
         self.reply(self.reach().await?.load_queues(pages, max_bytes).await).await
     }
 
-    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Token, Option<Position>)>> {
+    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Epoch, Option<Position>)>> {
         self.reply(self.reach().await?.positions().await).await
     }
 
@@ -204,15 +206,21 @@ impl Store for Link {
         self.reply(self.reach().await?.read(targets).await).await
     }
 
-    async fn lease(&self, holder: Token, ttl: Duration) -> PortResult<bool> {
+    async fn lease(&self, holder: InstanceId, ttl: Duration) -> PortResult<bool> {
         self.reply(self.reach().await?.lease(holder, ttl).await).await
     }
 
-    async fn document(&self, name: DocumentName, known: Token) -> PortResult<(Token, Option<String>)> {
+    async fn document(&self, name: DocumentName, known: Version) -> PortResult<(Version, Option<String>)> {
         self.reply(self.reach().await?.document(name, known).await).await
     }
 
-    async fn swap_document(&self, name: DocumentName, expected: Token, version: Token, text: &str) -> PortResult<bool> {
+    async fn swap_document(
+        &self,
+        name: DocumentName,
+        expected: Version,
+        version: Version,
+        text: &str,
+    ) -> PortResult<bool> {
         self.reply(self.reach().await?.swap_document(name, expected, version, text).await).await
     }
 
@@ -232,7 +240,7 @@ impl Store for Link {
         self.reply(self.reach().await?.repairs(partitions, limit).await).await
     }
 
-    async fn heartbeat(&self, instance: Token, report: &str, ttl: Duration) -> PortResult<()> {
+    async fn heartbeat(&self, instance: InstanceId, report: &str, ttl: Duration) -> PortResult<()> {
         self.reply(self.reach().await?.heartbeat(instance, report, ttl).await).await
     }
 

@@ -51,7 +51,9 @@ impl Subject {
 
     async fn fences(&self) -> Vec<(i32, u64, Option<i64>)> {
         let positions = self.store.positions().await.unwrap().into_iter();
-        positions.map(|(partition, (fence, position))| (partition, fence.0, position.map(|at| at.offset()))).collect()
+        positions
+            .map(|(partition, (fence, position))| (partition.0, fence.0, position.map(|at| at.offset().0)))
+            .collect()
     }
 
     async fn causes(&self) -> Vec<String> {

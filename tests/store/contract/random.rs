@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::*;
+use sluicebox_actors::port::Partition;
 
 const TRANSACTIONS: u64 = 60;
 /// The last two share a slot.
@@ -24,7 +25,7 @@ pub async fn agrees_with_memory(it: Subject, seed: u64) {
     kinds.extend(it.has_vector_sets.then_some(DataType::Vset));
     let mut generator = Generator { random: Rng::with_seed(seed), seed, kinds, is_sharded: it.is_sharded };
     for number in 1..=TRANSACTIONS {
-        let fence = model.store.fence(0).await.unwrap().0;
+        let fence = model.store.fence(Partition(0)).await.unwrap().0;
         let mut transaction = generator.transaction(number, fence, &versions(&*model.store, &KEYS).await);
         // As the engine does, it leaves out what is rejected, and sends the rest again.
         loop {
@@ -99,7 +100,7 @@ impl Generator {
     }
 
     fn state(&mut self, key: &str, held: u64, number: u64) -> StateSwap {
-        let from = Token(if self.one_in(8) { self.random.u64(..=number) } else { held });
+        let from = Version(if self.one_in(8) { self.random.u64(..=number) } else { held });
         let is_repeat = held > 0 && self.one_in(15);
         let operation = |it: &mut Self| match it.random.u8(..6) {
             0 => QueueOp::Clear,
@@ -111,7 +112,7 @@ impl Generator {
             expected: self.pick(&[Expected::Version, Expected::Version, Expected::VersionOrExpired, Expected::Since])(
                 from,
             ),
-            version: Token(if is_repeat { held } else { number }),
+            version: Version(if is_repeat { held } else { number }),
             head: (!self.one_in(8)).then(|| self.text().into()),
             body: self.one_in(2).then(|| if self.one_in(4) { Bytes::new() } else { self.text().into() }),
             queue: self.some(3, operation),
@@ -146,8 +147,8 @@ impl Generator {
         let numbers = [i64::MIN, -1, 0, 1 << 32, (1 << 60) + 1, (1 << 60) + 2];
         let origin = Origin {
             log: self.pick(&[Origin::UNORDERED, 7]),
-            partition: self.pick(&[0, 0, 1]),
-            offset: self.pick(&numbers),
+            partition: self.pick(&[Partition(0), Partition(0), Partition(1)]),
+            offset: Offset(self.pick(&numbers)),
             timestamp_us: self.pick(&numbers),
         };
         Claim { key: self.pick(&[Claim::KEYLESS, 1, u64::MAX]), origin, until_ms: self.until_ms() }

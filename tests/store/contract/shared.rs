@@ -1,6 +1,6 @@
 //! What belongs to the whole pipeline: the index, dead letters, repairs, documents and counters.
 
-use sluicebox_actors::port::Extra;
+use sluicebox_actors::port::{Extra, InstanceId, Offset, Partition};
 
 use super::*;
 
@@ -93,9 +93,14 @@ async fn letters_are_identified_by_key_and_origin(it: Subject) {
 async fn letters_come_back_whole_and_in_pages(it: Subject) {
     let mut full = letter(Some("é\n"), 1, "cause");
     full.message = Message {
-        partition: 3,
-        offset: i64::MAX,
-        origin: Origin { log: u64::MAX - 1, partition: 2, offset: -9_007_199_254_740_993, timestamp_us: -1 },
+        partition: Partition(3),
+        offset: Offset(i64::MAX),
+        origin: Origin {
+            log: u64::MAX - 1,
+            partition: Partition(2),
+            offset: Offset(-9_007_199_254_740_993),
+            timestamp_us: -1,
+        },
         key: Some([0xff, 0].as_slice().into()),
         payload: Some(vec![0xfe, 0, b'{']),
         extra: Some(Box::new(Extra {
@@ -121,7 +126,7 @@ async fn letters_come_back_whole_and_in_pages(it: Subject) {
 }
 
 async fn one_holder_has_the_lease(it: Subject) {
-    let lease = async |holder, ttl| it.store.lease(Token(holder), ttl).await.unwrap();
+    let lease = async |holder, ttl| it.store.lease(InstanceId(holder), ttl).await.unwrap();
     assert!(lease(1, HOUR).await && lease(1, HOUR).await);
     assert!(!lease(2, Duration::ZERO).await && !lease(2, HOUR).await);
     lease(1, Duration::ZERO).await;
@@ -131,28 +136,29 @@ async fn one_holder_has_the_lease(it: Subject) {
 
 async fn documents_are_swapped_by_version(it: Subject) {
     for name in [DocumentName::Control, DocumentName::Backfill] {
-        let swap = async |from, to, text| it.store.swap_document(name, Token(from), Token(to), text).await.unwrap();
-        let read = async |known| it.store.document(name, Token(known)).await.unwrap();
-        assert_eq!(read(3).await, (Token::ABSENT, None));
+        let swap = async |from, to, text| it.store.swap_document(name, Version(from), Version(to), text).await.unwrap();
+        let read = async |known| it.store.document(name, Version(known)).await.unwrap();
+        assert_eq!(read(3).await, (Version::ABSENT, None));
         assert!(!swap(3, 4, "no").await && swap(0, 1, "first").await);
         assert!(swap(0, 1, "first").await && !swap(0, 2, "no").await);
-        assert_eq!([read(0).await, read(1).await], [(Token(1), Some("first".into())), (Token(1), None)]);
+        assert_eq!([read(0).await, read(1).await], [(Version(1), Some("first".into())), (Version(1), None)]);
         assert!(swap(1, 2, "second").await);
-        assert_eq!(read(1).await, (Token(2), Some("second".into())));
+        assert_eq!(read(1).await, (Version(2), Some("second".into())));
     }
 }
 
 async fn repairs_are_a_set_for_each_partition(it: Subject) {
-    assert!(it.store.repairs(&[0], 10).await.unwrap().is_empty());
-    let repairs = [(0, "b"), (0, "a"), (1, "c"), (0, "b"), (2, "d")].map(|(partition, text)| (partition, text.into()));
+    assert!(it.store.repairs(&[Partition(0)], 10).await.unwrap().is_empty());
+    let repairs =
+        [(0, "b"), (0, "a"), (1, "c"), (0, "b"), (2, "d")].map(|(partition, text)| (Partition(partition), text.into()));
     it.store.request_repairs(&repairs).await.unwrap();
-    assert_eq!(it.store.repairs(&[0, 2], 10).await.unwrap(), ["a", "b", "d"]);
-    assert_eq!(it.store.repairs(&[0, 1], 2).await.unwrap(), ["a", "b"]);
+    assert_eq!(it.store.repairs(&[Partition(0), Partition(2)], 10).await.unwrap(), ["a", "b", "d"]);
+    assert_eq!(it.store.repairs(&[Partition(0), Partition(1)], 2).await.unwrap(), ["a", "b"]);
 
     let done = |repair: &str| KeyCommit { repaired: vec![repair.into()], ..KeyCommit::default() };
     assert_eq!(it.commit(&step(5, 6, vec![done("b")])).await, Committed::Fenced);
     assert_eq!(it.commit(&step(0, 1, vec![done("a"), done("c"), key("k", 0, 1, vec![])])).await, APPLIED);
-    assert_eq!(it.store.repairs(&[0, 1, 2], 10).await.unwrap(), ["b", "d"]);
+    assert_eq!(it.store.repairs(&[Partition(0), Partition(1), Partition(2)], 10).await.unwrap(), ["b", "d"]);
 }
 
 async fn a_window_grants_no_more_than_its_limit(it: Subject) {
@@ -171,7 +177,7 @@ async fn a_window_grants_no_more_than_its_limit(it: Subject) {
 }
 
 async fn heartbeats_last_for_their_ttl(it: Subject) {
-    let beat = async |instance, report, ttl| it.store.heartbeat(Token(instance), report, ttl).await.unwrap();
+    let beat = async |instance, report, ttl| it.store.heartbeat(InstanceId(instance), report, ttl).await.unwrap();
     beat(2, "old", HOUR).await;
     beat(2, "two\nlines", HOUR).await;
     beat(1, "1 one", HOUR).await;

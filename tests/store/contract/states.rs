@@ -1,6 +1,7 @@
 //! Fences, versions, and the parts of a key's state.
 
 use super::*;
+use sluicebox_actors::port::{Offset, Partition};
 
 pub async fn check_all(fresh: &impl AsyncFn() -> Subject) {
     a_transaction_stores_state_writes_and_position(fresh().await).await;
@@ -28,13 +29,16 @@ async fn a_transaction_stores_state_writes_and_position(it: Subject) {
     assert_eq!((it.fences().await, it.get("one:x").await), (vec![], "-".into()));
     assert_eq!(it.commit(&first).await, APPLIED);
 
-    let red = StoredKey { version: Token(5), head: Some("red@5".into()), ..StoredKey::default() };
+    let red = StoredKey { version: Version(5), head: Some("red@5".into()), ..StoredKey::default() };
     let binary =
-        StoredKey { version: Token(u64::MAX), head: Some(every_byte.clone()), body: Some(every_byte), erasure: None };
+        StoredKey { version: Version(u64::MAX), head: Some(every_byte.clone()), body: Some(every_byte), erasure: None };
     assert_eq!(load(&*it.store, &["red", "blue", "bin"]).await, [red, StoredKey::default(), binary]);
     assert_eq!(load(&*it.store, &[]).await, []);
     assert_eq!([it.get("one:{red}").await, it.get("one:x").await, it.get("one:y").await], ["9", "3", ""]);
-    assert_eq!(it.store.positions().await.unwrap()[&0], (Token(1), Some(Position::starting_at(7, 1))));
+    assert_eq!(
+        it.store.positions().await.unwrap()[&Partition(0)],
+        (Epoch(1), Some(Position::starting_at(7, Offset(1))))
+    );
 }
 
 async fn any_text_is_a_key(it: Subject) {
@@ -66,10 +70,14 @@ async fn a_repeated_transaction_changes_nothing(it: Subject) {
 
 async fn a_former_owner_is_fenced(it: Subject) {
     assert_eq!(it.commit(&step(0, 1, vec![])).await, APPLIED);
-    let fences = [0, 4].map(|partition| Fence { partition, expected: None, position: None }).into();
-    assert_eq!(it.commit(&Transaction { token: Token(9), fences, keys: vec![] }).await, APPLIED);
+    let fences =
+        [0, 4].map(|partition| Fence { partition: Partition(partition), expected: None, position: None }).into();
+    assert_eq!(it.commit(&Transaction { epoch: Epoch(9), fences, keys: vec![] }).await, APPLIED);
     assert_eq!(it.fences().await, [(0, 9, Some(1)), (4, 9, None)]);
-    assert_eq!([it.store.fence(4).await.unwrap(), it.store.fence(5).await.unwrap()], [Token(9), Token::ABSENT]);
+    assert_eq!(
+        [it.store.fence(Partition(4)).await.unwrap(), it.store.fence(Partition(5)).await.unwrap()],
+        [Epoch(9), Epoch::ABSENT]
+    );
 
     let dead = filing(vec![put(letter(None, 3, "broken"))]);
     let late = step(1, 2, vec![key("red", 0, 1, vec![set("three:{red}", "9")]), dead]);
@@ -88,10 +96,11 @@ async fn each_expectation_allows_its_versions(it: Subject) {
         let head = Some(Bytes::from(vec![b'x'; size]));
         let swap = |held: u64, to| StateSwap { head: head.clone(), ..swap(&format!("{prefix}{held}"), 0, to) };
         it.apply(held[1..].iter().map(|&held| state(swap(held, held))).collect()).await;
-        for expected in [Expected::Version, Expected::VersionOrExpired, Expected::Since].map(|kind| kind(Token(first)))
+        for expected in
+            [Expected::Version, Expected::VersionOrExpired, Expected::Since].map(|kind| kind(Version(first)))
         {
             let next = step(0, 1, held.map(|held| state(StateSwap { expected, ..swap(held, first + 4) })).into());
-            let conflicts = (0..held.len()).filter(|&at| !expected.allows(Token(held[at]), Token(first + 4)));
+            let conflicts = (0..held.len()).filter(|&at| !expected.allows(Version(held[at]), Version(first + 4)));
             let conflicts: Vec<_> = conflicts.map(|at| (at, None)).collect();
             assert_eq!(rejections(&it.store.check(&next).await.unwrap()), conflicts, "{expected:?}");
         }
@@ -126,13 +135,13 @@ async fn a_body_stays_until_it_is_replaced_or_deleted(it: Subject) {
     assert_eq!(load(&*it.store, &["other", "k"]).await, [StoredKey::default(), erased.clone()]);
 
     it.apply(vec![state(swap("k", 0, 7))]).await;
-    assert_eq!(load(&*it.store, &["k"]).await, [StoredKey { version: Token(7), head: Some("k@7".into()), ..erased }]);
+    assert_eq!(load(&*it.store, &["k"]).await, [StoredKey { version: Version(7), head: Some("k@7".into()), ..erased }]);
     assert!(it.store.load_queues(&[("k".into(), 0..9)], 99).await.unwrap()[0].is_empty());
 }
 
 async fn a_body_expires_with_its_head(it: Subject) {
     let next = |name: &str, from, body: Option<&'static str>, ttl| {
-        let expected = Expected::VersionOrExpired(Token(from));
+        let expected = Expected::VersionOrExpired(Version(from));
         state(StateSwap { expected, body: body.map(Into::into), ttl, ..swap(name, from, from + 1) })
     };
     let brief = Some(Duration::from_millis(1));

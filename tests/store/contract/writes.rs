@@ -3,6 +3,7 @@
 use DataType::{Geo, Hash, Publish, Set, Stream, Vset, Zset};
 
 use super::*;
+use sluicebox_actors::port::{Offset, Partition};
 
 pub async fn check_all(fresh: &impl AsyncFn() -> Subject) {
     each_type_is_written_and_deleted(fresh().await).await;
@@ -133,7 +134,7 @@ async fn a_claimed_name_ends_with_its_newest_owner(it: Subject) {
     }
     let name = "f:address";
     let claimed = async |write: Write, key, offset, until_ms| {
-        let origin = Origin { log: 7, partition: 0, offset, timestamp_us: 100 - offset };
+        let origin = Origin { log: 7, partition: Partition(0), offset: Offset(offset), timestamp_us: 100 - offset };
         it.apply(vec![keyless(vec![Write { claim: Some(Claim { key, origin, until_ms }), ..write }])]).await;
         it.get(name).await
     };

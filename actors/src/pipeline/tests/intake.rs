@@ -2,10 +2,11 @@
 
 use super::*;
 use crate::ingest::ownership::LEASE;
+use crate::port::Offset;
 use crate::view::Role;
 
 fn stored_offset(explanation: Result<crate::view::Explanation, Error>) -> i64 {
-    explanation.unwrap().position.unwrap().offset
+    explanation.unwrap().position.unwrap().offset.0
 }
 
 #[test]
@@ -41,7 +42,7 @@ fn a_successor_repeats_only_what_was_unfinished() {
         rig.api.answer(hanging(|body| body == "0"));
         [("slow", 0), ("a", 1), ("b", 2)].into_iter().for_each(|(key, value)| rig.publish(key, value));
         rig.take("not JSON").await;
-        assert_eq!(rig.source.committed.lock()[&0], 4, "the position passes a pending record");
+        assert_eq!(rig.source.committed.lock()[&Partition(0)], Offset(4), "the position passes a pending record");
         rig.api.take_bodies();
         rig.api.answer(echo);
         rig.crash().await;
@@ -59,7 +60,7 @@ fn the_gate_holds_or_skips_and_skipped_ranges_replay() {
         rig.red(r#""value":1"#).await.is("", "", "");
         assert!(rig.blocker("gate").starts_with("PAUSED") && rig.pipeline.status().staleness_seconds > 0.0);
         rig.watch(async |rig| rig.pipeline.set_gate(Gate::Disabled).await.unwrap()).await.is("skipped", "", "");
-        assert_eq!(rig.pipeline.status().partitions[0].skipped, [(0, 1)]);
+        assert_eq!(rig.pipeline.status().partitions[0].skipped, [(Offset(0), Offset(1))]);
 
         rig.pipeline.set_gate(Gate::Enabled).await.unwrap();
         rig.take(&record("blue", 2)).await.is("changed", "/c 2", "blue=2");
@@ -155,7 +156,7 @@ fn a_partition_that_comes_back_is_reloaded_and_leaves_nothing_behind() {
             first.publish("red", value);
             pass(300).await;
             from.source.assign(&[]).await;
-            to.source.assign(&[0, 1]).await;
+            to.source.assign(&[Partition(0), Partition(1)]).await;
             to.within(5.0, |rig| rig.get("red") == Some(value.to_string())).await;
         }
         pass(SETTLE_MS).await;
@@ -171,7 +172,7 @@ fn calls_on_partitions_that_stay_are_not_paid_twice_in_a_rebalance() {
         rig.api.answer(|asked| reply(8000, 200, &asked.body));
         rig.publish_keys(0..10, |n| n);
         pass(100).await;
-        rig.source.assign(&[0]).await;
+        rig.source.assign(&[Partition(0)]).await;
         rig.within(9.0, |rig| rig.right(0..10, |n| n) == 10).await;
         assert_eq!(rig.api.count(), 10);
     });
@@ -200,7 +201,10 @@ fn a_repeat_that_ingest_keeps_is_the_latest_record_to_all_who_ask() {
         rig.publish("red", 1);
         rig.red(r#""value":1,"hidden":1"#).await.is("filtered, unchanged", "", "");
         rig.crash().await;
-        assert_eq!((stored_offset(rig.pipeline.explain("red").await), rig.source.committed.lock()[&0]), (5, 7));
+        assert_eq!(
+            (stored_offset(rig.pipeline.explain("red").await), rig.source.committed.lock()[&Partition(0)].0),
+            (5, 7)
+        );
     });
 }
 

@@ -39,10 +39,10 @@ fn instances_share_a_rate_limit_and_waiting_for_it_costs_no_attempt() {
     run(async {
         let one = Rig::with(ECHO, endpoint("rate_limit = ['100/s', '5000/d']\ntimeout = '10ms'"));
         let other = one.twin();
-        one.source.assign(&[0]).await;
-        other.source.assign(&[1]).await;
+        one.source.assign(&[Partition(0)]).await;
+        other.source.assign(&[Partition(1)]).await;
         pass(SETTLE_MS).await;
-        (0..900).for_each(|n| one.append(n % 2, one.now_us(), None, Some(&record(&format!("k{n}"), n))));
+        (0..900).for_each(|n| one.append(Partition(n % 2), one.now_us(), None, Some(&record(&format!("k{n}"), n))));
         one.within(10.0, |rig| rig.right(0..900, |n| n) == 900).await;
         let times: Vec<_> = one.api.requests.lock().iter().map(|asked| asked.at).collect();
         assert!(times.len() == 900 && times.windows(111).all(|run| run[110] - run[0] >= Duration::from_secs(1)));

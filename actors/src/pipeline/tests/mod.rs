@@ -134,7 +134,7 @@ impl Rig {
     }
 
     fn send(&self, payload: &str) {
-        self.append(0, self.now_us(), None, Some(payload));
+        self.append(Partition(0), self.now_us(), None, Some(payload));
     }
 
     fn publish(&self, key: &str, value: impl std::fmt::Display) {

@@ -66,20 +66,22 @@ fn a_tombstone_erases_every_key_whose_newest_record_had_its_message_key() {
             for (message_key, key) in
                 [("{\"id\":1}", "a"), ("{\"id\":1}", "b"), ("{\"id\":1}", "c"), ("c", "d"), ("other", "c")]
             {
-                rig.append(0, rig.now_us(), Some(message_key), Some(&record(key, 1)));
+                rig.append(Partition(0), rig.now_us(), Some(message_key), Some(&record(key, 1)));
             }
             if restarts {
                 pass(SETTLE_MS).await;
                 rig.crash().await;
             }
-            rig.append(0, rig.now_us(), Some("{\"id\":1}"), None);
+            rig.append(Partition(0), rig.now_us(), Some("{\"id\":1}"), None);
             pass(SETTLE_MS).await;
             assert_eq!(
                 (Vec::from_iter(rig.values().into_keys()), rig.count("cleared")),
                 (vec!["c".into(), "d".into()], 1)
             );
-            rig.watch(async |rig| rig.append(0, rig.now_us(), Some("c"), None)).await.is("cleared", "", "-d");
-            rig.watch(async |rig| rig.append(0, rig.now_us(), Some("c"), None)).await.is("filtered", "", "");
+            rig.watch(async |rig| rig.append(Partition(0), rig.now_us(), Some("c"), None))
+                .await
+                .is("cleared", "", "-d");
+            rig.watch(async |rig| rig.append(Partition(0), rig.now_us(), Some("c"), None)).await.is("filtered", "", "");
         });
     }
 }
@@ -103,11 +105,13 @@ fn a_name_that_passes_between_keys_ends_with_its_newest_owner() {
 fn a_timestamp_from_the_future_does_not_freeze_a_key_that_moves() {
     run(async {
         let rig = Rig::new(PLAIN);
-        rig.watch(async |rig| rig.append(0, rig.now_us() + 3_000_000_000, None, Some(&record("red", 1)))).await;
-        rig.watch(async |rig| rig.append(1, rig.now_us(), None, Some(&record("red", 2))))
+        rig.watch(async |rig| rig.append(Partition(0), rig.now_us() + 3_000_000_000, None, Some(&record("red", 1))))
+            .await;
+        rig.watch(async |rig| rig.append(Partition(1), rig.now_us(), None, Some(&record("red", 2))))
             .await
             .is("changed", "", "red=2");
-        let old = rig.watch(async |rig| rig.append(0, rig.now_us() - 60_000_000, None, Some(&record("red", 3))));
+        let old =
+            rig.watch(async |rig| rig.append(Partition(0), rig.now_us() - 60_000_000, None, Some(&record("red", 3))));
         old.await.is("late", "", "");
     });
 }
@@ -117,9 +121,9 @@ fn ties_across_partitions_are_counted_and_a_version_settles_them() {
     for version in [None, Some("record.value")] {
         run(async {
             let rig = Rig::with(PLAIN, |settings| settings.version = version.map(Into::into));
-            [(0, 2), (1, 1)]
-                .into_iter()
-                .for_each(|(partition, value)| rig.append(partition, rig.now_us(), None, Some(&record("red", value))));
+            [(0, 2), (1, 1)].into_iter().for_each(|(partition, value)| {
+                rig.append(Partition(partition), rig.now_us(), None, Some(&record("red", value)))
+            });
             pass(SETTLE_MS).await;
             assert_eq!(rig.pipeline.services.metrics.ties.get(), u64::from(version.is_none()));
             assert!(version.is_none() || (rig.get("red").unwrap(), rig.count("late")) == ("2".into(), 1));
@@ -132,13 +136,13 @@ fn a_key_that_two_instances_write_is_reloaded_and_stops_no_other() {
     run(async {
         let one = Rig::new(ECHO);
         let other = one.twin();
-        one.source.assign(&[0]).await;
-        other.source.assign(&[1]).await;
+        one.source.assign(&[Partition(0)]).await;
+        other.source.assign(&[Partition(1)]).await;
         pass(SETTLE_MS).await;
         let fenced = || one.pipeline.services.metrics.fenced.get() + other.pipeline.services.metrics.fenced.get();
         let before = fenced();
         for value in 0..10 {
-            one.append(value % 2, one.now_us(), None, Some(&record("red", value)));
+            one.append(Partition(value % 2), one.now_us(), None, Some(&record("red", value)));
             pass(1500).await;
             assert_eq!(one.get("red"), Some(value.to_string()));
         }

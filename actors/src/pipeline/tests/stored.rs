@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use super::*;
-use crate::port::{Expected, KeyCommit, KeyName, StateSwap, Transaction};
+use crate::port::{Expected, KeyCommit, KeyName, StateSwap, Transaction, Version};
 use crate::state::effects::{Admission, Calm, Event};
 use crate::state::stored::decode_job;
 use crate::state::{self, KeyState, transition};
@@ -21,7 +21,7 @@ fn format_1() -> Bytes {
 
 async fn put_head(rig: &Rig, head: Option<Bytes>) {
     let held = rig.store.load(&["red".into()], 1).await.unwrap()[0].version;
-    let (key, expected, version) = ("red".into(), Expected::Version(held), Token::fresh());
+    let (key, expected, version) = ("red".into(), Expected::Version(held), Version::fresh());
     let state = StateSwap { key, expected, version, head, body: None, queue: Vec::new(), ttl: None, erasure: None };
     rig.store.commit(&Transaction::of(KeyCommit { state: Some(state), ..KeyCommit::default() })).await.unwrap();
 }

@@ -9,8 +9,8 @@ use tokio::time::Instant;
 use super::Expiring;
 use super::values::{Trial, Values};
 use crate::port::{
-    Committed, DeadLetter, DocumentName, IndexEntry, KeyCommit, KeyName, LetterOp, Origin, Partition, Position,
-    QueueOp, Rejection, StateSwap, StoredKey, Token, Transaction,
+    Committed, DeadLetter, DocumentName, Epoch, IndexEntry, InstanceId, KeyCommit, KeyName, LetterOp, Origin,
+    Partition, Position, QueueOp, Rejection, StateSwap, StoredKey, Transaction, Version,
 };
 
 /// Everything in a store at one moment.
@@ -22,9 +22,9 @@ pub struct Contents {
     pub(super) values: Values,
     pub(super) entries: BTreeMap<String, IndexEntry>,
     pub(super) members: BTreeSet<String>,
-    pub(super) positions: BTreeMap<Partition, (Token, Option<Position>)>,
-    pub(super) lease: Option<Expiring<Token>>,
-    pub(super) documents: BTreeMap<DocumentName, (Token, Option<String>)>,
+    pub(super) positions: BTreeMap<Partition, (Epoch, Option<Position>)>,
+    pub(super) lease: Option<Expiring<InstanceId>>,
+    pub(super) documents: BTreeMap<DocumentName, (Version, Option<String>)>,
     pub(super) letters: BTreeMap<u64, DeadLetter>,
     /// From a letter's key and origin to its entry.
     letter_index: BTreeMap<(Option<KeyName>, String), u64>,
@@ -39,8 +39,8 @@ pub struct Contents {
 }
 
 impl Contents {
-    fn version(&self, key: &KeyName) -> Token {
-        self.states.get(key).and_then(Expiring::get).map_or(Token::ABSENT, |stored| stored.version)
+    fn version(&self, key: &KeyName) -> Version {
+        self.states.get(key).and_then(Expiring::get).map_or(Version::ABSENT, |stored| stored.version)
     }
 
     fn is_new(&self, commit: &KeyCommit) -> bool {
@@ -54,9 +54,9 @@ impl Contents {
 
     /// Tells what comes of `transaction`, and applies it if that is asked for and possible.
     pub(super) fn commit(&mut self, transaction: &Transaction, applies: bool) -> Committed {
-        let Transaction { token, fences, keys } = transaction;
-        let held = |partition| self.positions.get(&partition).map_or(Token::ABSENT, |(fence, _)| *fence);
-        let open: Vec<_> = fences.iter().filter(|fence| held(fence.partition) != *token).collect();
+        let Transaction { epoch, fences, keys } = transaction;
+        let held = |partition| self.positions.get(&partition).map_or(Epoch::ABSENT, |(fence, _)| *fence);
+        let open: Vec<_> = fences.iter().filter(|fence| held(fence.partition) != *epoch).collect();
         if open.is_empty() && !fences.is_empty() {
             return self.applied(transaction);
         }
@@ -73,7 +73,7 @@ impl Contents {
             keys.iter().for_each(|commit| self.apply(commit));
             for fence in fences {
                 let (held, position) = self.positions.entry(fence.partition).or_default();
-                *held = *token;
+                *held = *epoch;
                 *position = fence.position.clone().or(position.take());
             }
         }

@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    Committed, DataType, DeadLetter, DocumentName, Grant, IndexEntry, IndexGroup, IndexRange, KeyName, Partition,
-    PortResult, Position, Store, StoredKey, Summary, Target, Token, Transaction, Write,
+    Committed, DataType, DeadLetter, DocumentName, Epoch, Grant, IndexEntry, IndexGroup, IndexRange, InstanceId,
+    KeyName, Partition, PortResult, Position, Store, StoredKey, Summary, Target, Transaction, Version, Write,
 };
 use crate::state::index::UNLISTED;
 
@@ -111,7 +111,7 @@ impl Store for MemoryStore {
         Ok(self.0.lock().commit(transaction, false))
     }
 
-    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Token, Option<Position>)>> {
+    async fn positions(&self) -> PortResult<BTreeMap<Partition, (Epoch, Option<Position>)>> {
         Ok(self.0.lock().positions.clone())
     }
 
@@ -165,7 +165,7 @@ impl Store for MemoryStore {
         Ok(targets.iter().map(read).collect())
     }
 
-    async fn lease(&self, holder: Token, ttl: Duration) -> PortResult<bool> {
+    async fn lease(&self, holder: InstanceId, ttl: Duration) -> PortResult<bool> {
         let lease = &mut self.0.lock().lease;
         let is_free = lease.as_ref().and_then(Expiring::get).is_none_or(|current| *current == holder);
         if is_free {
@@ -174,14 +174,20 @@ impl Store for MemoryStore {
         Ok(is_free)
     }
 
-    async fn document(&self, name: DocumentName, known: Token) -> PortResult<(Token, Option<String>)> {
+    async fn document(&self, name: DocumentName, known: Version) -> PortResult<(Version, Option<String>)> {
         Ok(match self.0.lock().documents.get(&name) {
             Some((version, _)) if *version == known => (known, None),
             stored => stored.cloned().unwrap_or_default(),
         })
     }
 
-    async fn swap_document(&self, name: DocumentName, expected: Token, version: Token, text: &str) -> PortResult<bool> {
+    async fn swap_document(
+        &self,
+        name: DocumentName,
+        expected: Version,
+        version: Version,
+        text: &str,
+    ) -> PortResult<bool> {
         let mut contents = self.0.lock();
         let document = contents.documents.entry(name).or_default();
         if document.0 == expected {
@@ -227,7 +233,7 @@ impl Store for MemoryStore {
         Ok(Grant { calls, window_left: Duration::from_millis((window_ms - now_ms % window_ms) as u64) })
     }
 
-    async fn heartbeat(&self, instance: Token, report: &str, ttl: Duration) -> PortResult<()> {
+    async fn heartbeat(&self, instance: InstanceId, report: &str, ttl: Duration) -> PortResult<()> {
         self.0.lock().heartbeats.insert(instance.0, Expiring::new(report.into(), Some(ttl)));
         Ok(())
     }

@@ -7,7 +7,7 @@ use serde_json::Value as Tree;
 use super::{Compiler, Root, Scope, library};
 use crate::fuzz::{self, Rng, meaning, pick};
 use crate::rules::json;
-use crate::rules::message::Message;
+use crate::rules::message::{Message, Offset, Partition};
 use crate::rules::record::Record;
 
 fn path(rng: &mut Rng) -> String {
@@ -145,7 +145,7 @@ fn interpreted(source: &str, record: &str) -> Option<Tree> {
 fn planned(source: &str, text: &str) -> Result<String, String> {
     let mut compiler = Compiler::default();
     let expr = compiler.compile(source, &[Root::Record, Root::Key])?;
-    let mut record = Record::bare(Message::new(0, 0, 0, None, Some(text.into())));
+    let mut record = Record::bare(Message::new(Partition(0), Offset(0), 0, None, Some(text.into())));
     record.parse(&compiler.fields).unwrap();
     let value = expr.eval(&Scope { record: Some(&record), key: Some("a"), ..Scope::default() });
     value.map(|value| value.to_json()).map_err(|error| error.to_string())

@@ -1,8 +1,9 @@
 use super::*;
 use crate::fuzz::{self, Rng};
+use crate::rules::message::{Offset, Partition};
 
 fn parse(payload: &[u8]) -> Result<String, String> {
-    let mut record = Record::bare(Message::new(0, 0, 0, None, Some(payload.into())));
+    let mut record = Record::bare(Message::new(Partition(0), Offset(0), 0, None, Some(payload.into())));
     let outcome = record.parse(&Fields::default()).map(|()| record.json().unwrap().to_owned());
     assert!(outcome.is_ok() || (record.json().is_none() && record.message.payload.as_deref() == Some(payload)));
     outcome

@@ -9,7 +9,7 @@ use prost::Message as _;
 use super::{Damage, format2 as stored, parse_record, time};
 use crate::rules::Rules;
 use crate::rules::input::Delivery;
-use crate::rules::message::{Extra, Message, Origin};
+use crate::rules::message::{Extra, Message, Offset, Origin, Partition};
 use crate::rules::record::Record;
 use crate::rules::request::Response;
 use crate::rules::value::Value;
@@ -44,7 +44,7 @@ pub(super) fn state(head: Bytes, body: Option<Bytes>, rules: &Rules) -> Result<K
     Ok(KeyState {
         accepted: cursor.clone(),
         durable: cursor,
-        partition: head.partition,
+        partition: Partition(head.partition),
         touched_ms: time(head.touched_ms),
         queue: Queue::stored(queue.start..queue.end, queue.bytes.min(1 << 60), queue.abandoned_below),
         wait: pending.clone(),
@@ -53,7 +53,7 @@ pub(super) fn state(head: Bytes, body: Option<Bytes>, rules: &Rules) -> Result<K
             exists: true,
             expires: head.expires,
             rewritten_ms: time(head.rewritten_ms),
-            partition: head.partition,
+            partition: Partition(head.partition),
             pending,
             since_ms: time(queue.since_ms),
             renewal: head.renewal.map(wait),
@@ -146,7 +146,7 @@ fn marks(marks: Vec<stored::Origin>) -> HighWaterMarks {
 }
 
 fn origin(stored::Origin { log, partition, offset, timestamp_us }: stored::Origin) -> Origin {
-    Origin { log, partition, offset, timestamp_us }
+    Origin { log, partition: Partition(partition), offset: Offset(offset), timestamp_us }
 }
 
 fn message(record: stored::Record) -> Message {
@@ -154,8 +154,8 @@ fn message(record: stored::Record) -> Message {
     let (key_is_json, op, deleted, fault) = (record.key_is_json, record.op, record.deleted, record.fault);
     let extra = Extra { headers, key_is_json, op, deleted, fault, ..Extra::default() };
     Message {
-        partition: record.partition.unwrap_or(record.origin.partition),
-        offset: record.offset.unwrap_or(record.origin.offset),
+        partition: Partition(record.partition.unwrap_or(record.origin.partition)),
+        offset: Offset(record.offset.unwrap_or(record.origin.offset)),
         origin: origin(record.origin),
         key: record.key.map(Into::into),
         payload: record.payload,

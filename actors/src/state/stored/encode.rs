@@ -33,7 +33,7 @@ pub(in crate::state) fn encode_head(state: &KeyState, rules: &Rules) -> Bytes {
         before: cursor.before.as_deref().map(saved),
         version: cursor.version.map(|version| Bytes::copy_from_slice(&version.to_le_bytes())),
         is_cleared: cursor.is_cleared,
-        partition: state.partition,
+        partition: state.partition.0,
         touched_ms: state.touched_ms,
         expires: facts.expires,
         rewritten_ms: facts.rewritten_ms,
@@ -57,7 +57,7 @@ pub(in crate::state) fn encode_repeat(rules: &Rules, latest: Message, message_ke
     high_water.advance(latest.origin, now_ms * 1000);
     with_format(&stored::Head {
         marks: marks(&high_water, Some(latest.origin)),
-        partition: latest.partition,
+        partition: latest.partition.0,
         latest: Some(message(latest, rules.reads_message)),
         touched_ms: now_ms,
         expires: rules.context.state_ttl.is_some(),
@@ -149,7 +149,7 @@ fn marks(marks: &HighWaterMarks, latest: Option<Origin>) -> Vec<stored::Origin> 
 }
 
 fn origin(Origin { log, partition, offset, timestamp_us }: Origin) -> stored::Origin {
-    stored::Origin { log, partition, offset, timestamp_us }
+    stored::Origin { log, partition: partition.0, offset: offset.0, timestamp_us }
 }
 
 fn message(message: Message, keeps_headers: bool) -> stored::Record {
@@ -157,8 +157,8 @@ fn message(message: Message, keeps_headers: bool) -> stored::Record {
     let headers = extra.headers.into_iter().filter(|_| keeps_headers);
     stored::Record {
         origin: origin(message.origin),
-        partition: (message.partition != message.origin.partition).then_some(message.partition),
-        offset: (message.offset != message.origin.offset).then_some(message.offset),
+        partition: (message.partition != message.origin.partition).then_some(message.partition.0),
+        offset: (message.offset != message.origin.offset).then_some(message.offset.0),
         key: message.key.map(|key| key.into_vec()),
         payload: message.payload,
         headers: headers.flat_map(|(name, value)| [name, value]).collect(),

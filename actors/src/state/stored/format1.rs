@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{Damage, checked_json, parse_record, time};
-use crate::rules::message::{Extra, KeyName, Message, Origin};
+use crate::rules::message::{Extra, KeyName, Message, Offset, Origin, Partition};
 use crate::rules::value::Value;
 use crate::rules::write::{DataType, MAX_TTL, Target, WriteRule};
 use crate::rules::{Rules, expr::Scope};
@@ -105,11 +105,16 @@ pub(super) fn state(bytes: &[u8], key: &KeyName, rules: &Rules) -> Result<KeySta
 
     // Nor did it note when the latest record came, which was no sooner than its timestamp or any of its answers.
     let times = results.iter().map(|saved| saved.at_ms).chain(latest.map(|latest| latest.origin.timestamp_us / 1000));
-    let partition = latest.map_or(0, |latest| latest.partition);
+    let partition = latest.map_or(Partition(0), |latest| latest.partition);
     Ok(KeyState {
-        partition,
+        partition: Partition(partition.0),
         touched_ms: time(times.max().unwrap_or_default()),
-        stored: StoredFacts { exists: true, expires: true, partition, ..StoredFacts::default() },
+        stored: StoredFacts {
+            exists: true,
+            expires: true,
+            partition: Partition(partition.0),
+            ..StoredFacts::default()
+        },
         body: Body { rules: state.settled_under, results, outputs: outputs.collect(), ..Body::default() },
         accepted: cursor.clone(),
         durable: cursor,
@@ -119,15 +124,15 @@ pub(super) fn state(bytes: &[u8], key: &KeyName, rules: &Rules) -> Result<KeySta
 }
 
 fn origin(StoredOrigin(log, partition, offset, timestamp_us): StoredOrigin) -> Origin {
-    Origin { log, partition, offset, timestamp_us }
+    Origin { log, partition: Partition(partition), offset: Offset(offset), timestamp_us }
 }
 
 fn message(record: StoredRecord) -> Message {
     let extra =
         |StoredExtra { headers, key_is_json, op, .. }| Box::new(Extra { headers, key_is_json, op, ..Extra::default() });
     Message {
-        partition: record.partition,
-        offset: record.offset,
+        partition: Partition(record.partition),
+        offset: Offset(record.offset),
         origin: origin(record.origin),
         key: record.key.map(Into::into),
         payload: Some(record.text.into()),

@@ -64,8 +64,14 @@ impl Transition<'_> {
 
     fn attempt(&self, job: &Job, Need { call, input, origin, failed_before, .. }: &Need) -> Attempt {
         // The same on retry and after a crash. A repair or a renewal gets its own, or the API would repeat its answer.
-        let parts =
-            [origin.log, origin.partition as u64, origin.offset as u64, job.salt, *input as u64, (input >> 64) as u64];
+        let parts = [
+            origin.log,
+            origin.partition.0 as u64,
+            origin.offset.0 as u64,
+            job.salt,
+            *input as u64,
+            (input >> 64) as u64,
+        ];
         let idempotency_key =
             xxh3_128_with_seed(parts.map(u64::to_le_bytes).as_flattened(), self.rules.context.pipeline);
         let is_poison = *failed_before == Some(FailureKind::Poison);

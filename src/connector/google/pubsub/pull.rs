@@ -9,7 +9,7 @@ use google_cloud_pubsub::model::Message;
 use google_cloud_pubsub::subscriber::handler::Handler;
 use google_cloud_pubsub::subscriber::{MessageStream, ShutdownToken};
 use sluicebox_actors::blockers::Blockers;
-use sluicebox_actors::port::{Origin, PortResult};
+use sluicebox_actors::port::{Offset, Origin, Partition, PortResult};
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
@@ -85,7 +85,7 @@ pub fn origin(message: &Message) -> Origin {
     let offset = id.parse().unwrap_or_else(|_| (xxh3_64(id.as_bytes()) >> 1) as i64);
     let timestamp_us =
         message.publish_time.map_or(0, |time| time.seconds() * 1_000_000 + i64::from(time.nanos() / 1000));
-    Origin { log: Origin::UNORDERED, partition: 0, offset, timestamp_us }
+    Origin { log: Origin::UNORDERED, partition: Partition(0), offset: Offset(offset), timestamp_us }
 }
 
 struct Puller {

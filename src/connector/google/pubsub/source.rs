@@ -78,7 +78,7 @@ impl Source for PubSubSource {
         let exists = || async { Ok(Subscription::open(&self.settings).await.map(drop)?) };
         self.blockers.persist(&self.settings.subject(), exists).await;
         self.is_assigned.store(true, Ordering::Relaxed);
-        Assignment { topic_id: 0, partitions: vec![0], released: None }
+        Assignment { topic_id: 0, partitions: vec![Partition(0)], released: None }
     }
 
     async fn locate(&self, _: OffsetSpec) -> PortResult<Offsets> {
@@ -99,7 +99,7 @@ impl Source for PubSubSource {
     }
 
     fn commit(&self, positions: &BTreeMap<Partition, Position>) {
-        if let (Some(read), Some(position)) = (&*self.latest.lock(), positions.get(&0)) {
+        if let (Some(read), Some(position)) = (&*self.latest.lock(), positions.get(&Partition(0))) {
             read.held.acknowledge(position);
         }
     }
@@ -147,9 +147,9 @@ async fn forward(mut pull: Pull, held: Arc<Held>, window: Window, engine: mpsc::
             Some(chunk) = chunks.next(), if held.has_room(window) => {
                 let mut held = held.messages.lock();
                 for ((received, handler), offset) in chunk.into_iter().zip(&mut offsets) {
-                    let message = convert(received, offset);
+                    let message = convert(received, Offset(offset));
                     held.bytes += message.size_bytes();
-                    held.handlers.insert(offset, (handler, message.size_bytes()));
+                    held.handlers.insert(Offset(offset), (handler, message.size_bytes()));
                     waiting.push(message);
                 }
             }
@@ -164,7 +164,7 @@ async fn forward(mut pull: Pull, held: Arc<Held>, window: Window, engine: mpsc::
 fn convert(received: google_cloud_pubsub::model::Message, offset: Offset) -> Message {
     let origin = origin(&received);
     let key = Some(received.ordering_key.as_bytes()).filter(|key| !key.is_empty());
-    let mut message = Message { origin, ..Message::new(0, offset, 0, key, Some(received.data.into())) };
+    let mut message = Message { origin, ..Message::new(Partition(0), offset, 0, key, Some(received.data.into())) };
     if !received.attributes.is_empty() {
         let headers = &mut message.extra_mut().headers;
         headers.extend(received.attributes);

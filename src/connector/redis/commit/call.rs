@@ -15,7 +15,7 @@ use crate::connector::redis::script::COMMIT;
 pub(super) enum Outcome {
     /// With the number of dead letters, if the call has their stream.
     Applied(u64),
-    /// The fences hold the transaction's token.
+    /// The fences hold the transaction's epoch.
     AppliedBefore(u64),
     Fenced,
     Rejected(Vec<(usize, Rejection)>),

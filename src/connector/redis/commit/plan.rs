@@ -9,7 +9,7 @@
 //! |---|---|
 //! | `heads`, `bodies`, `outputs`; `head_ttls`, `body_ttls`, `output_ttls` | a value and a ttl for each of those keys |
 //! | `writes` | the users' other writes: see [`Writes`] |
-//! | `fences` | each one's field, and its expected token or `false` |
+//! | `fences` | each one's field, and its expected epoch or `false` |
 //! | `letters`, `index_changes` | see `lua/commit/letters.lua` and `lua/index.lua` |
 //! | `commands` | what needs no check: a command's name, its key's number and its arguments |
 
@@ -17,7 +17,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use redis::Cmd;
-use sluicebox_actors::port::{DataType, Expected, IndexEntry, KeyCommit, QueueOp, StateSwap, Token, Write};
+use sluicebox_actors::port::{DataType, Expected, IndexEntry, KeyCommit, QueueOp, StateSwap, Version, Write};
 
 use super::writes::Writes;
 use super::{Commit, Part, Stage, is_stray};
@@ -171,9 +171,9 @@ impl<'a> Call<'a> {
         let (mut expectations, mut bytes) = (Vec::with_capacity(17 * self.parts.len()), 0);
         for state in self.states() {
             let (mode, expected) = match state.expected {
-                Expected::Version(token) => (0, token),
-                Expected::VersionOrExpired(token) => (1, token),
-                Expected::Since(token) => (2, token),
+                Expected::Version(held) => (0, held),
+                Expected::VersionOrExpired(held) => (1, held),
+                Expected::Since(first) => (2, first),
             };
             let version = state.version.0.to_be_bytes();
             expectations.push(mode);
@@ -203,7 +203,7 @@ impl<'a> Call<'a> {
             (Some(_), Some(body)) if !body.is_empty() => bodies.push(&name(), &body[..], state.ttl),
             (None, _) | (_, Some(_)) => bodies.push(&name(), false, None),
             // A head that was deleted by hand may have left its body.
-            _ if state.expected == Expected::Version(Token::ABSENT) => bodies.push(&name(), false, None),
+            _ if state.expected == Expected::Version(Version::ABSENT) => bodies.push(&name(), false, None),
             _ if state.ttl.is_some() || had_ttl => bodies.push(&name(), true, state.ttl),
             _ => {}
         }
@@ -229,10 +229,10 @@ impl<'a> Call<'a> {
         let Commit { layout, transaction, applies, .. } = self.commit;
         let (opens, closes) = (self.stage != Stage::Close, self.stage != Stage::Open);
         let checkpoint = plan.declare("checkpoint", &layout.checkpoint);
-        let token = token_text(transaction.token);
-        plan.flag("token", &*token);
+        let epoch = token_text(transaction.epoch.0);
+        plan.flag("epoch", &*epoch);
         for fence in &transaction.fences {
-            let expected = fence.expected.map(token_text);
+            let expected = fence.expected.map(|expected| token_text(expected.0));
             plan.fences.push_list(|item| _ = item.push(&*fence_field(fence.partition)).push(expected.as_deref()));
         }
         if opens && self.commit.has_letters() {
@@ -279,7 +279,7 @@ impl<'a> Call<'a> {
         for fence in &transaction.fences {
             let (field, position_field) = (fence_field(fence.partition), format!("position:{}", fence.partition));
             let position = fence.position.as_ref().map(|at| serde_json::to_vec(at).expect("a position is plain data"));
-            let mut arguments = vec![field.as_bytes(), token.as_bytes()];
+            let mut arguments = vec![field.as_bytes(), epoch.as_bytes()];
             arguments.extend(position.iter().flat_map(|position| [position_field.as_bytes(), position]));
             plan.command("HSET", checkpoint, &arguments);
             plan.grows = true;

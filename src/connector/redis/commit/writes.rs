@@ -185,6 +185,6 @@ pub(super) fn dimension(write: &Write) -> usize {
 /// Signed numbers have their top bit flipped, so that they sort as their bytes do.
 fn claim_bytes(Claim { key, origin, .. }: Claim) -> Vec<u8> {
     let sortable = |number: i64| (number ^ i64::MIN).to_be_bytes();
-    let (offset, time) = (sortable(origin.offset), sortable(origin.timestamp_us));
-    [&key.to_be_bytes()[..], &origin.log.to_be_bytes(), &origin.partition.to_be_bytes(), &offset, &time].concat()
+    let (offset, time) = (sortable(origin.offset.0), sortable(origin.timestamp_us));
+    [&key.to_be_bytes()[..], &origin.log.to_be_bytes(), &origin.partition.0.to_be_bytes(), &offset, &time].concat()
 }

@@ -1,13 +1,13 @@
 mod library;
 
 use super::*;
-use crate::rules::message::Message;
+use crate::rules::message::{Message, Offset, Partition};
 
 fn eval(source: &str, record: &str) -> Result<String, String> {
     let mut compiler = Compiler { call_names: vec!["place".into()], ..Compiler::default() };
     let roots = [Root::Record, Root::Previous, Root::Key, Root::Message, Root::Calls];
     let expr = compiler.compile(source, &roots)?;
-    let mut message = Message::new(2, 40, 1_500_000, Some(b"m"), Some(record.into()));
+    let mut message = Message::new(Partition(2), Offset(40), 1_500_000, Some(b"m"), Some(record.into()));
     message.extra_mut().headers.push(("trace".into(), "abc".into()));
     let mut record = Record::bare(message);
     record.parse(&compiler.fields)?;

@@ -13,7 +13,7 @@ if plan.fences then
   local is_applied = true
   for _, fence in ipairs(plan.fences) do
     local held, expected = call('HGET', checkpoint, fence[1]) or '', fence[2]
-    if held ~= plan.token then
+    if held ~= plan.epoch then
       if expected and held ~= expected then return { 'fenced', 0 } end
       is_applied = false
     end
