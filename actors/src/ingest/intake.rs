@@ -53,7 +53,11 @@ impl Ingest {
                 return;
             }
         };
-        let receive = fut::wrap_future(async move { (batches.recv().await, batches) });
+        let receive = fut::wrap_future(async move {
+            // The Writer and Control share this thread, and must get their turn however long the backlog is.
+            tokio::task::yield_now().await;
+            (batches.recv().await, batches)
+        });
         let id = session.id;
         session.reading =
             Reading::Receiving(ctx.spawn(receive.map(move |(batch, batches), ingest: &mut Self, ctx| {
