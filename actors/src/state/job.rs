@@ -124,6 +124,9 @@ impl Retries {
     /// Notes a failure, and doubles the gap. `seed` spreads the gaps of different requests.
     pub fn fail(&mut self, error: String, now_ms: i64, seed: u64) {
         let gap_ms = (FIRST_GAP_MS * 2f64.powi(self.failures.min(20) as i32)).min(LONGEST_GAP_MS as f64);
+        // Probes fail once a second, and must not earn a request the gap of one that has failed for minutes.
+        let failing_ms = self.first_failed_us.map_or(LONGEST_GAP_MS, |first_us| (now_ms - first_us / 1000).max(0));
+        let gap_ms = gap_ms.min(FIRST_GAP_MS + 2.0 * failing_ms as f64);
         self.failures += 1;
         self.error = error;
         self.failed_ms = now_ms;
@@ -244,5 +247,17 @@ impl Job {
             _ => size_of::<Attempt>(),
         });
         size_of::<Self>() + self.record.size_bytes() + answers.sum::<usize>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gap_follows_how_long_a_request_has_failed_however_often_it_was_a_probe() {
+        let mut retries = Retries { first_failed_us: Some(0), ..Retries::default() };
+        (0..=10).for_each(|second| retries.fail("down".into(), second * 1000, 7));
+        assert!((15_000..=20_100).contains(&(retries.due_ms - retries.failed_ms)), "{retries:?}");
     }
 }

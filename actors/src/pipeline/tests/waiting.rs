@@ -316,3 +316,16 @@ fn a_record_inherits_the_answer_of_a_chained_call() {
         assert_eq!(rig.api.take_bodies().iter().filter(|body| *body == "5").count(), 1);
     });
 }
+
+#[test]
+fn a_replay_does_not_let_a_pending_records_value_expire_unwritten() {
+    run(async {
+        let rig = Rig::new(&ECHO.replace("value = 'calls.c'", "value = 'calls.c', ttl = '10s'"));
+        rig.api.answer(unreachable);
+        rig.red(r#""value":1"#).await;
+        rig.replay().await;
+        pass(20_000).await;
+        rig.api.answer(echo);
+        rig.within(30.0, |rig| rig.get("red").is_some()).await;
+    });
+}

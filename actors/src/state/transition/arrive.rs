@@ -264,6 +264,10 @@ impl Transition<'_> {
         if old.delivery.is_rerun() {
             return;
         }
+        // The stream's change has yet to reach Redis, so its `ttl` must not count as that of an old record.
+        if (old.delivery, new.delivery) == (Delivery::Stream, Delivery::Replay) {
+            new.delivery = Delivery::Stream;
+        }
         new.is_news |= old.is_news;
         new.queued_ms = old.queued_ms;
         new.since_ms = new.since_ms.min(old.since_ms);
