@@ -241,3 +241,30 @@ fn a_new_process_says_so_when_redis_has_gone_back_and_a_replay_is_no_warning() {
     second.wait_for_log("Redis has gone back in time: partition 0 is at offset 1 there, and was at 2");
     eventually_eq(|| colors.stored("red"), "49 True");
 }
+
+#[test]
+fn a_pause_that_redis_has_lost_holds_all_the_same_and_the_loss_is_named_once() {
+    let mut colors = Colors::enabled(1);
+    let mut first = colors.start();
+    colors.send("red", 3);
+    eventually_eq(|| first.partitions("offset"), [Some(1)]);
+    colors.redis.save();
+    assert_eq!(first.call("DELETE", "/keys/red", "").status / 100, 2);
+    first.set_gate("PAUSED");
+    first.stop();
+
+    colors.redis.restart();
+    colors.expire_lease();
+    colors.send("blue", 7);
+    let mut second = colors.start();
+    second.wait_for_log("has lost the last 2 changes made through the admin API");
+    eventually_eq(|| second.partitions("lag"), [Some(1)]);
+    assert_eq!((&second.status()["gate"], second.count("changed")), (&"PAUSED".into(), 0));
+    second.set_gate("ENABLED");
+    eventually_eq(|| colors.stored("blue"), "49 True");
+    second.stop();
+
+    let third = colors.start();
+    eventually_eq(|| third.partitions("offset"), [Some(2)]);
+    assert!(!third.stderr().contains("gone back"), "{}", third.stderr());
+}

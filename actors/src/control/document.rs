@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::command::Command;
 use super::mode;
 use crate::flow::gate::Gate;
-use crate::port::Origin;
+use crate::port::{CommandMark, Origin};
 use crate::rules::spec::{Invalid, RulesSpec};
 use crate::rules::{CompileContext, json};
 use crate::state::order::{HighWaterMarks, Recency};
@@ -19,6 +19,10 @@ const EARLIER_FILES: usize = 100;
 pub struct Document {
     /// Grows with each change.
     pub revision: u64,
+    /// How many changes were made through the admin API, erasures included. Unlike control messages, those cannot be
+    /// read again.
+    #[serde(default)]
+    pub api_changes: u64,
     /// With the reason.
     pub gate: Option<(Gate, String)>,
     /// Newest first.
@@ -118,6 +122,16 @@ impl Document {
         }
         self.add(RulesVersion { at, from: format!("rollback to version {}", earlier.version), ..earlier });
         true
+    }
+
+    /// Takes note of changes that the source knows of and the store has lost, and tells how many those are.
+    pub fn reconcile(&mut self, mark: CommandMark) -> u64 {
+        let lost = mark.count.saturating_sub(self.api_changes);
+        self.api_changes += lost;
+        if lost > 0 && !mark.is_open {
+            self.set_gate(Gate::Paused, "Redis has gone back in time, and the gate was not ENABLED before".into());
+        }
+        lost
     }
 
     pub fn has_heard(&self, origin: &Origin) -> bool {

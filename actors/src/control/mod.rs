@@ -23,7 +23,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::flow::gate::Gate;
 use crate::live::ruleset::Ruleset;
-use crate::port::{self, ControlFeed, DocumentName, Origin, PortResult, Store, Unavailable, Version};
+use crate::port::{self, CommandMark, ControlFeed, DocumentName, Origin, PortResult, Store, Unavailable, Version};
 use crate::rules::spec::{Invalid, RulesSpec};
 use crate::services::Services;
 use crate::status::blockers::one_line;
@@ -58,7 +58,14 @@ pub enum Request {
         to: Option<u64>,
         expected: Option<u64>,
     },
+    /// Only counted, so that its loss can be noticed.
+    Erasure,
 }
+
+/// Compares the store with the source's mark, before a new process takes its first record.
+#[derive(Message)]
+#[rtype(result = "PortResult<()>")]
+pub struct Reconcile(pub CommandMark);
 
 /// The rules in force, for those who only read them. `None` while this instance cannot run them.
 pub type RulesInForce = watch::Receiver<Option<Arc<Ruleset>>>;
@@ -181,6 +188,9 @@ impl Control {
             snapshot.status.rules_version = document.rules_version();
             snapshot.history = document.history.clone();
         }
+        self.services
+            .source
+            .set_command_mark(CommandMark { count: document.api_changes, is_open: gate == Gate::Enabled });
         self.ingest.do_send(Directive { gate, ruleset: self.ruleset.borrow().clone() });
     }
 
@@ -297,8 +307,9 @@ impl Handler<Request> for Control {
         }
         let services = self.services.clone();
         let change = move |document: &mut Document| {
-            let (version, now) = (document.rules_version(), services.clock.now());
+            let (before, version, now) = (document.clone(), document.rules_version(), services.clock.now());
             match &request {
+                Request::Erasure => {}
                 Request::SetGate(gate) => document.set_gate(*gate, "set through the admin API".into()),
                 Request::SetRules { expected: Some(seen), .. } | Request::Rollback { expected: Some(seen), .. }
                     if *seen != version =>
@@ -314,9 +325,26 @@ impl Handler<Request> for Control {
                     return Err(Error::NotFound(format!("the history has no version {to}")));
                 }
             }
+            document.api_changes += u64::from(*document != before || matches!(request, Request::Erasure));
             Ok(())
         };
         AtomicResponse::new(Box::pin(self.update(change).map(|result, _, _| result?)))
+    }
+}
+
+impl Handler<Reconcile> for Control {
+    type Result = AtomicResponse<Self, PortResult<()>>;
+
+    fn handle(&mut self, Reconcile(mark): Reconcile, _: &mut Context<Self>) -> Self::Result {
+        AtomicResponse::new(Box::pin(self.update(move |document| document.reconcile(mark)).map(|lost, _, _| {
+            if let lost @ 1.. = lost? {
+                tracing::warn!(
+                    "Redis has gone back in time, and has lost the last {lost} changes made through the admin API: \
+                    check the gate and the rules, and repeat any erasures"
+                );
+            }
+            Ok(())
+        })))
     }
 }
 

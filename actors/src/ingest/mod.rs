@@ -29,7 +29,7 @@ use session::{Reading, Session, Site};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 
-use crate::control::{CatchUp, Directive};
+use crate::control::{Control, Directive, Reconcile};
 use crate::flow::gate::Gate;
 use crate::key::KeyCommand;
 use crate::key::directory::Directory;
@@ -81,7 +81,7 @@ impl Thread {
 
 /// The actors that Ingest talks to besides its own.
 pub struct Peers {
-    pub control: Recipient<CatchUp>,
+    pub control: Addr<Control>,
     pub scheduler: Recipient<Steer>,
 }
 
@@ -124,9 +124,9 @@ impl Actor for Ingest {
 impl Ingest {
     /// Not an interval, which would make up for every tick that it missed while the clock jumped ahead.
     fn tick(&mut self, ctx: &mut Context<Self>) {
-        // A checkpoint would find the fence moved, but not while it waits for a key whose load that fence refuses.
-        let is_stuck = |session: &Session| session.is_checkpointing() && session.shared.read_fence.has_refused();
-        if self.drain.is_none() && self.session.as_ref().is_some_and(is_stuck) {
+        // Not left to the next checkpoint, which may wait for the very key that cannot be loaded.
+        if self.drain.is_none() && self.session.as_ref().is_some_and(|session| session.shared.read_fence.has_refused())
+        {
             self.services.metrics.fenced.inc();
             self.start_over("Redis refused a read: another owner wrote, or it lost its tail", ctx);
         }
@@ -191,8 +191,16 @@ impl Ingest {
             return self.set_role(Role::Standby);
         }
         let (services, has_run) = (self.services.clone(), self.sessions > 0);
+        let control = self.peers.control.clone();
         let take = async move {
             sleep(delay).await;
+            if !has_run {
+                let reconcile = async || match services.source.command_mark().await? {
+                    Some(mark) => control.send(Reconcile(mark)).await.unwrap_or(Ok(())),
+                    None => Ok(()),
+                };
+                services.blockers.persist("partitions", &reconcile).await;
+            }
             ownership::take(&services, topic_id, &partitions, has_run).await
         };
         self.opening = Some(ctx.spawn(take.into_actor(self).map(move |ownership, ingest, ctx| {

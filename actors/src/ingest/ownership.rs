@@ -129,8 +129,7 @@ async fn try_take(
     Ok(taken.map(|()| ownership))
 }
 
-/// The consumer group's offsets follow those in the store, so they are ahead only if the store has gone back in time. A
-/// running instance puts the gate and the rules back by itself, but a new process knows nothing of them.
+/// The consumer group's offsets follow those in the store, so they are ahead only if the store has gone back in time.
 fn warn_if_behind<'a>(mut positions: impl Iterator<Item = (Partition, &'a Position)>, committed: &Offsets) {
     let is_behind = |(partition, position): &(Partition, &Position)| {
         committed.get(partition).is_some_and(|&offset| offset > position.end().max(position.replay_end))
@@ -138,8 +137,7 @@ fn warn_if_behind<'a>(mut positions: impl Iterator<Item = (Partition, &'a Positi
     if let Some((partition, position)) = positions.find(is_behind) {
         tracing::warn!(
             "Redis has gone back in time: partition {partition} is at offset {} there, and was at {}. The records are read \
-            again, but what was done through the admin API since then is lost: check the gate and the rules, and repeat \
-            any erasures",
+            again",
             position.offset(),
             committed[&partition]
         );

@@ -134,7 +134,7 @@ impl Pipeline {
         let (ingest, directory) = (Context::new(), Arc::<Directory>::default());
         let (control, rules_in_force) = Control::start(services.clone(), ports.control, ingest.address().recipient());
         let scheduler = Scheduler::new(services.clone(), directory.clone(), ingest.address().recipient()).start();
-        let peers = Peers { control: control.clone().recipient(), scheduler: scheduler.clone().recipient() };
+        let peers = Peers { control: control.clone(), scheduler: scheduler.clone().recipient() };
         let ingest = ingest.run(Ingest::new(services.clone(), threads, outputs, directory, peers));
         let shared = Arc::new(Shared { started_at: services.clock.now(), ..Shared::default() });
         let pipeline = Self { services, rules_in_force, ingest, control, scheduler, shared };

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::{Error, Pipeline, Replay};
+use crate::control::Request;
 use crate::ingest::ownership;
 use crate::ingest::repair::{Repair, Task};
 use crate::port::{KeyName, Offset, Partition, SourceKind};
@@ -28,7 +29,8 @@ impl Pipeline {
         let key = key_name(key)?;
         // With no state it may still have dead letters, which any owner can remove.
         let partition = self.partition_of(&key).await?.unwrap_or_default();
-        self.queue(vec![(partition, Task::Erase(key))]).await
+        let queued = self.queue(vec![(partition, Task::Erase(key))]).await?;
+        self.command(Request::Erasure).await.map(|()| queued)
     }
 
     /// Makes every call again, for the key's latest record. If that fails the old values stay, and the error says why.

@@ -20,7 +20,7 @@ pub use feed::{ControlFeed, ControlMessage};
 pub use identity::{Epoch, InstanceId, Version};
 pub use payloads::Payloads;
 pub use sink::{Refusal, Sink};
-pub use source::{Assignment, Batch, LeaderEpoch, OffsetSpec, Offsets, Source, SourceKind};
+pub use source::{Assignment, Batch, CommandMark, LeaderEpoch, OffsetSpec, Offsets, Source, SourceKind};
 pub use store::{DocumentName, Grant, IndexGroup, Store, StoredKey, Summary};
 pub use transaction::{Committed, Expected, Fence, KeyCommit, Rejection, StateSwap, Transaction};
 

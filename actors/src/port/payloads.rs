@@ -39,10 +39,6 @@ impl Payloads {
         &self.bytes
     }
 
-    pub fn size_bytes(&self) -> usize {
-        self.bytes.len()
-    }
-
     /// What was packed for the message at this index of the batch, if anything.
     #[inline]
     pub fn get(&self, index: usize) -> Option<&[u8]> {
@@ -63,6 +59,6 @@ mod tests {
         let mut payloads = Payloads::default();
         let own = given.map(|payload| payloads.push(payload));
         let found: Vec<_> = own.iter().enumerate().map(|(index, own)| payloads.get(index).or(own.as_deref())).collect();
-        assert_eq!((&found[..], payloads.size_bytes()), (&given[..], 6));
+        assert_eq!((&found[..], payloads.as_bytes().len()), (&given[..], 6));
     }
 }

@@ -56,6 +56,15 @@ pub enum OffsetSpec {
     Committed,
 }
 
+/// What the source keeps of operators' work, so that a new process can tell when the store has lost some of it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CommandMark {
+    /// How many changes were made through the admin API.
+    pub count: u64,
+    /// The gate was `ENABLED`.
+    pub is_open: bool,
+}
+
 #[async_trait]
 pub trait Source: Send + Sync {
     fn kind(&self) -> SourceKind;
@@ -100,6 +109,14 @@ pub trait Source: Send + Sync {
 
     /// Tells what of the latest read is now durable, for the source to mirror or acknowledge. Must not block.
     fn commit(&self, positions: &BTreeMap<Partition, Position>);
+
+    /// Has later commits carry this mark. Must not block.
+    fn set_command_mark(&self, _: CommandMark) {}
+
+    /// The highest mark that any instance has committed.
+    async fn command_mark(&self) -> PortResult<Option<CommandMark>> {
+        Ok(None)
+    }
 
     /// Sends what `commit` still holds and leaves the group, at shutdown.
     async fn close(&self);

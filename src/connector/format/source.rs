@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use sluicebox_actors::port::{
-    Assignment, Batch, LeaderEpoch, Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Position, Source,
-    SourceKind,
+    Assignment, Batch, CommandMark, LeaderEpoch, Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Position,
+    Source, SourceKind,
 };
 use tokio::sync::{mpsc, oneshot};
 
@@ -84,6 +84,14 @@ impl Source for Decoded {
 
     fn commit(&self, positions: &BTreeMap<Partition, Position>) {
         self.source.commit(positions);
+    }
+
+    fn set_command_mark(&self, mark: CommandMark) {
+        self.source.set_command_mark(mark);
+    }
+
+    async fn command_mark(&self) -> PortResult<Option<CommandMark>> {
+        self.source.command_mark().await
     }
 
     async fn close(&self) {

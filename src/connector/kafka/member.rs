@@ -38,6 +38,8 @@ struct Shared {
     subscribes: bool,
     /// For each partition, an offset and the id of the topic that it belongs to.
     wanted: Mutex<BTreeMap<Partition, (u64, Offset)>>,
+    /// The text that the group keeps beside each offset.
+    metadata: Mutex<String>,
     closing: AtomicBool,
 }
 
@@ -49,6 +51,7 @@ impl Member {
             group: group.into(),
             subscribes,
             wanted: Mutex::default(),
+            metadata: Mutex::default(),
             closing: AtomicBool::new(false),
         });
         let (assignments, receiver) = mpsc::unbounded_channel();
@@ -73,6 +76,10 @@ impl Member {
     /// Offsets that have not moved are sent too: a group without members forgets those that are not renewed.
     pub fn commit(&self, offsets: impl Iterator<Item = (Partition, (u64, Offset))>) {
         self.shared.wanted.lock().extend(offsets);
+    }
+
+    pub fn set_metadata(&self, text: String) {
+        *self.shared.metadata.lock() = text;
     }
 
     /// Commits and leaves the group, or gives up on a broker that does not answer.
@@ -206,7 +213,7 @@ impl Seat {
     }
 
     fn commit(&self, client: &BaseConsumer<Self>) {
-        let Shared { topic, wanted, .. } = &*self.shared;
+        let Shared { topic, wanted, metadata, .. } = &*self.shared;
         let topic_id = topic.shape().map(|shape| shape.id);
         let mut due = std::mem::take(&mut *wanted.lock());
         due.retain(|_, (id, _)| Some(*id) == topic_id);
@@ -215,7 +222,9 @@ impl Seat {
         }
         let mut list = TopicPartitionList::new();
         let listed = due.iter().try_for_each(|(&partition, &(_, offset))| {
-            list.add_partition_offset(&topic.name, partition.0, Mark::Offset(offset.0))
+            let mut element = list.add_partition(&topic.name, partition.0);
+            element.set_metadata(&*metadata.lock());
+            element.set_offset(Mark::Offset(offset.0))
         });
         match listed.and_then(|()| client.commit(&list, CommitMode::Sync)) {
             Ok(()) => topic.blockers.clear(&self.subject()),

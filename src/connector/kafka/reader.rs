@@ -197,7 +197,7 @@ impl Reader {
                 }
             }
             let count = batch.messages.len();
-            let bytes = bytes + batch.payloads.size_bytes();
+            let bytes = bytes + batch.payloads.as_bytes().len();
             let room = BATCH_BYTES.saturating_sub(bytes) / (bytes / count.max(1) + 1);
             // Growing by steps keeps one small message from vouching for a thousand large ones.
             fetch.take(room.min(BATCH_MESSAGES - count).min(count * 8 + 1), Duration::ZERO, &mut taken);

@@ -10,8 +10,8 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use sluicebox_actors::blockers::Blockers;
 use sluicebox_actors::port::{
-    Assignment, Batch, LeaderEpoch, Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Position, Source,
-    SourceKind,
+    Assignment, Batch, CommandMark, LeaderEpoch, Message, Offset, OffsetSpec, Offsets, Partition, PortResult, Position,
+    Source, SourceKind,
 };
 use sluicebox_actors::rules::key::KeyRule;
 use tokio::sync::mpsc;
@@ -125,6 +125,19 @@ impl Source for KafkaSource {
 
     fn commit(&self, positions: &BTreeMap<Partition, Position>) {
         self.member.commit(positions.iter().map(|(&partition, at)| (partition, (at.topic_id, at.offset()))));
+    }
+
+    fn set_command_mark(&self, mark: CommandMark) {
+        self.member.set_metadata(format!("{} {}", mark.count, mark.is_open));
+    }
+
+    async fn command_mark(&self) -> PortResult<Option<CommandMark>> {
+        let parse = |text: &String| {
+            let (count, is_open) = text.split_once(' ')?;
+            Some(CommandMark { count: count.parse().ok()?, is_open: is_open.parse().ok()? })
+        };
+        let metadata = self.topic.ask(Topic::committed_metadata).await?;
+        Ok(metadata.iter().filter_map(parse).max_by_key(|mark| mark.count))
     }
 
     async fn close(&self) {

@@ -179,14 +179,24 @@ impl Topic {
         let _ = client.fetch_metadata(Some(&self.name), PATIENCE);
     }
 
+    fn all_at(&self, shape: Shape, mark: Mark) -> KafkaResult<TopicPartitionList> {
+        let mut list = TopicPartitionList::new();
+        list.add_partition_range(&self.name, 0, shape.partitions as i32 - 1);
+        list.set_all_offsets(mark).map(|()| list)
+    }
+
+    /// The text that the group keeps beside each partition's offset.
+    pub fn committed_metadata(&self) -> PortResult<Vec<String>> {
+        let (client, shape) = (self.client()?, self.look()?.0);
+        let list = self.all_at(shape, Mark::Invalid).and_then(|list| client.committed_offsets(list, PATIENCE));
+        let list = list.map_err(|error| self.context.explain(&error))?;
+        Ok(list.elements().iter().map(|element| element.metadata().to_owned()).collect())
+    }
+
     /// One request to each leader, for all of its partitions.
     pub fn offsets(&self, shape: Shape, spec: OffsetSpec) -> PortResult<Offsets> {
         let client = self.client()?;
-        let all_at = |mark| {
-            let mut list = TopicPartitionList::new();
-            list.add_partition_range(&self.name, 0, shape.partitions as i32 - 1);
-            list.set_all_offsets(mark).map(|()| list)
-        };
+        let all_at = |mark| self.all_at(shape, mark);
         let at = |mark| all_at(mark).and_then(|list| client.offsets_for_times(list, PATIENCE)).and_then(offsets_in);
         let found = match spec {
             OffsetSpec::Earliest => at(Mark::Beginning),

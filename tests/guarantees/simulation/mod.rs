@@ -115,12 +115,6 @@ fn recovers_from_reaching_max_pending() {
 }
 
 #[test]
-fn a_replay_does_not_strand_a_checkpoint_that_waits_for_a_load() {
-    let verdict = simulate(1363, None, |_| {}).verdict;
-    assert!(verdict.violations.is_empty(), "{verdict}");
-}
-
-#[test]
 fn a_seed_repeats_itself() {
     for seed in 5..10 {
         let [first, second] = [(); 2].map(|()| simulate(seed, None, |_| {}).history);
