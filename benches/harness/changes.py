@@ -67,10 +67,16 @@ def _trouble(key: int) -> int | None:
 
 
 def measure(stage: Stage, contender: Contender, generator: Generator) -> Figures:
-    workload, latest, draw = stage.workload, generator.latest, random.Random(3).random
-    keys, rate, sent = workload.stream.keys, workload.records_per_second, 0
+    keys = stage.workload.stream.keys
     # A key that is never drawn has nothing in Redis, like one that is cleared.
-    latest[:] = array("H", [CLEARING_VALUE] * keys)
+    generator.latest[:] = array("H", [CLEARING_VALUE] * keys)
+    return time_changes(stage, contender, generator, keys)
+
+
+def time_changes(stage: Stage, contender: Contender, generator: Generator, keys: int) -> Figures:
+    """Changes the first `keys` keys at the workload's rate."""
+    workload, latest, draw = stage.workload, generator.latest, random.Random(3).random
+    rate, sent = workload.records_per_second, 0
     producer = stage.kafka.producer(linger_ms=0)
     producer.list_topics(stage.topic, timeout=30)
     contender.processes[0].wait_until("ready", contender.is_ready)
@@ -84,7 +90,8 @@ def measure(stage: Stage, contender: Contender, generator: Generator) -> Figures
         else:
             latest[key] += 1
             observer.expect(key, latest[key], is_timed=is_timed)
-        producer.produce(stage.topic, generator.record(sent, key, change=False), color(key), 0)
+        record = generator.record(sent, key, change=False)
+        producer.produce(stage.topic, record, color(key), key % workload.stream.partitions)
 
     everything = b"__keyspace@0__:color:c*:square"
     with subscription(stage, everything) as connection, redis.Redis("127.0.0.1", stage.redis.port) as client:

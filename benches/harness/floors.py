@@ -9,10 +9,11 @@ import redis
 from harness.contender import Contender, Stage
 from harness.processes import Process, RunFailed, spawn
 from harness.results import Figures
-from harness.tools import floor, program
+from harness.tools import api, floor, program
 
 KCAT_RECORDS = 4_000_000
 CALLING_SECONDS = 3
+PARSED_REPLIES = 40_000
 WRK_REQUEST = """
 wrk.method = "POST"
 wrk.headers["content-type"] = "application/json"
@@ -62,6 +63,12 @@ def wrk(stage: Stage) -> Figures:
 
 def awc(stage: Stage) -> Figures:
     return _calls(stage, [floor("awc"), f"{stage.api.url}/square", stage.workload.in_flight, CALLING_SECONDS])
+
+
+def parse(stage: Stage) -> Figures:
+    with spawn([api().with_name("parse"), PARSED_REPLIES], stage.directory / "parse.log") as process:
+        seconds = _run_to_end(process)
+    return _figures(process, PARSED_REPLIES, seconds)
 
 
 def _calls(stage: Stage, command: list[object]) -> Figures:

@@ -75,6 +75,26 @@ EMBEDDINGS = colors(
     "square", prefix="/embedding", result="{'answer': response.body.answer, 'vector': float32le(response.body.data)}"
 ).but(writes=[_SQUARE, {"key": "color:{{key}}:vector", "value": "calls.square.vector"}])
 
+CHUNKS = Job(
+    {
+        "calls": {
+            "embed": {
+                "endpoint": "math",
+                "path": "/embedding/square",
+                "for_each": "chunks(record.note, 1000)",
+                "body": "{'value': record.value, 'text': item}",
+                "result": "float32le(response.body.data)",
+            }
+        },
+        "writes": [
+            {"key": "color:{{key}}:value", "value": "record.value"},
+            {"key": "color:{{key}}:id", "value": "record.id"},
+            {"key": "color:{{key}}:vector:{{index}}", "for_each": "calls.embed", "value": "item"},
+        ],
+    },
+    lambda color, value: [Cell(f"color:{color}:value", None, str(value))],
+)
+
 #: It writes nothing to Redis.
 ROWS = Job({"output": "{'id': record.id, 'data': record.note}"}, lambda _color, _value: [])
 

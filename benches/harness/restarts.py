@@ -1,16 +1,20 @@
 """The workloads in which sluicebox is stopped and started again: large states, pending keys and a backfill."""
 
 import time
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 
 from harness import sluicebox
+from harness.changes import time_changes
 from harness.contender import Stage
 from harness.jobs import colors
 from harness.measure import STALL_SECONDS, follow
 from harness.processes import RunFailed
 from harness.results import Figures, percentile
 from harness.streams import Generator, color
+
+LIVE_KEYS = 1000
 
 
 def large_states(stage: Stage, binary: Path | None, generator: Generator) -> Figures:
@@ -61,30 +65,41 @@ def pending(stage: Stage, binary: Path | None) -> Figures:
     }
 
 
-def backfill(stage: Stage, binary: Path | None) -> Figures:
-    """The rules gain a call, which a backfill makes for every key. The process is killed when half are done."""
-    stream = stage.workload.stream
+def backfill(stage: Stage, binary: Path | None, generator: Generator) -> Figures:
+    """The rules gain a call, which a backfill makes for every key. The process is killed when half are done.
+
+    Live changes are timed before the backfill and during it. They share its endpoint, but do not need the new call.
+    """
+    stream, rules = stage.workload.stream, stage.workload.job.rules
+    added = colors("is_prime", when=f"record.value < {stream.values.stop}").rules
+    generator.latest[:LIVE_KEYS] = array("H", [stream.values.stop] * LIVE_KEYS)
+    keys = stream.keys - LIVE_KEYS
 
     def calls() -> int:
-        return int(stage.api.stats()["calls"])
+        return int(stage.api.stats()["prime_calls"])
 
     with sluicebox.start(stage, binary) as running:
         follow(stage, running, stream.records)
-        rules, added, before = stage.workload.job.rules, colors("is_prime").rules, calls()
         running.set_rules(
             0, rules | {"calls": rules["calls"] | added["calls"], "writes": rules["writes"] + added["writes"]}
         )
+        calm = time_changes(stage, running, generator, LIVE_KEYS)
         running.backfill("POST")
-        seconds = _count_up(lambda: calls() - before, stream.keys // 2)
+        _count_up(calls, 1)
+        began = time.monotonic()
+        live = time_changes(stage, running, generator, LIVE_KEYS)
+        _count_up(calls, keys // 2)
+        pace = calls() / (time.monotonic() - began)
         running.cpu_seconds()
         peak_mib = running.peak_mib()
     with sluicebox.start(stage, binary) as running:
-        _count_up(lambda: calls() - before, stream.keys)
+        _count_up(calls, keys)
         running.processes[0].wait_until("done", lambda: running.backfill("GET")["state"] == "done", every=0.2)
         running.stop()
-    return {
-        "records_per_second": stream.keys // 2 / seconds,
-        "repeated_calls": calls() - before - stream.keys,
+    return live | {
+        "calm_p99_ms": calm["p99_ms"],
+        "calls_per_second": pace,
+        "repeated_calls": calls() - keys,
         "peak_mib": peak_mib,
         "restart_peak_mib": running.peak_mib(),
     }

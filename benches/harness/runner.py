@@ -7,7 +7,20 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 
-from harness import changes, control, flink, floors, freshness, measure, restarts, rows, services, sluicebox, tools
+from harness import (
+    changes,
+    chunks,
+    control,
+    flink,
+    floors,
+    freshness,
+    measure,
+    restarts,
+    rows,
+    services,
+    sluicebox,
+    tools,
+)
 from harness.contender import Contender, Stage
 from harness.kafka import Kafka
 from harness.results import Figures
@@ -15,7 +28,7 @@ from harness.streams import Generator
 from harness.verify import wrong_keys
 from harness.workloads import COALESCING_FLINK, FLINKS, Workload
 
-FLOORS = {"kcat": floors.kcat, "wrk": floors.wrk, "awc": floors.awc}
+FLOORS = {"kcat": floors.kcat, "wrk": floors.wrk, "awc": floors.awc, "parse": floors.parse}
 CONTENDERS = ("sluicebox", "baseline", *FLINKS, COALESCING_FLINK, "pyflink", *FLOORS, "relay", "pull")
 
 
@@ -44,7 +57,7 @@ def run(workload: Workload, contender: str, kafka: Kafka, directory: Path, binar
 
     name, generator = f"bench-{time.time_ns() // 1_000_000}", Generator(workload.stream)
     latest: Sequence[int]
-    if workload.kind in ("backlog", "wide", "swap", "catch-up", "pending", "backfill"):
+    if workload.kind in ("backlog", "wide", "swap", "catch-up", "pending"):
         topic, latest = workload.topic.name, kafka.provide(workload.topic)
     else:
         topic, latest = f"{name}-in", generator.latest
@@ -61,7 +74,7 @@ def run(workload: Workload, contender: str, kafka: Kafka, directory: Path, binar
         if workload.kind == "pending":
             return restarts.pending(stage, binary)
         if workload.kind == "backfill":
-            return restarts.backfill(stage, binary) | {"wrong": wrong_keys(stage, latest)}
+            return restarts.backfill(stage, binary, generator) | {"wrong": wrong_keys(stage, latest)}
         if workload.kind == "large-states":
             return restarts.large_states(stage, binary, generator) | {
                 "wrong": wrong_keys(stage, latest),
@@ -92,6 +105,8 @@ def _measure(stage: Stage, running: Contender, generator: Generator) -> Figures:
             return freshness.measure(stage, running, generator)
         case "changes", _:
             return changes.measure(stage, running, generator)
+        case "chunks", _:
+            return chunks.measure(stage, running)
         case "catch-up", _:
             return measure.catch_up(stage, running)
         case "wide", _:

@@ -103,7 +103,14 @@ def _all_targets(results: Results) -> Iterator[Target]:
         right = (mode for mode in (*FLINKS, COALESCING_FLINK) if set(results.values(name, mode, "wrong")) == {0})
         best = min((results.median(name, mode, "p99_ms") for mode in right), default=math.nan)
         yield Target(name, "p99, × that of the best Flink with no wrong key", ours(name, "p99_ms") / best, "≤", 0.5)
-    yield Target("troubled", "p99, × a healthy run's", ours("troubled", "p99_ms") / ours("healthy", "p99_ms"), "≤", 2)
+    for name, healthy in (("troubled", "healthy"), ("troubled-sink", "healthy-sink")):
+        yield Target(name, "p99, × a healthy run's", ours(name, "p99_ms") / ours(healthy, "p99_ms"), "≤", 2)
+    yield Target("backfill", "% of what the in-flight limit allows", percent_of_capacity("backfill"), "≥", 80)
+    slowed = ours("backfill", "p99_ms") / ours("backfill", "calm_p99_ms")
+    yield Target("backfill", "p99 of live changes, × that before it", slowed, "≤", 2)
+    parse = results.median("embeddings", "parse", "cpu_us")
+    yield Target("embeddings", "CPU of a record, × parsing its reply", ours("embeddings") / parse, "≤", 1)
+    yield Target("chunks", "vectors rewritten", worst("chunks", "rewritten_vectors"), "=", 0)
     yield Target("pending", "seconds until ready after a restart", ours("pending", "ready_seconds"), "≤", 1)
     for figure, when in (("peak_mib", "at a cold start"), ("restart_peak_mib", "after a restart")):
         yield Target("large-replies", f"peak memory {when}, MB", worst("large-replies", figure) * MB_PER_MIB, "<", 400)

@@ -13,6 +13,7 @@ SLUICEBOX = ("sluicebox",)
 FLINKS = ("flink-unordered", "flink-ordered")
 COALESCING_FLINK = "flink-coalescing"
 
+Sink = Literal["stdout", "kafka"] | None
 Kind = Literal[
     "backlog",
     "freshness",
@@ -21,6 +22,7 @@ Kind = Literal[
     "catch-up",
     "changes",
     "large-states",
+    "chunks",
     "pending",
     "backfill",
     "gate",
@@ -54,7 +56,7 @@ class Workload:
     format: str = "json"
     uniform_tail: int = 0
     from_file: bool = False
-    sink: Literal["stdout", "kafka"] | None = None
+    sink: Sink = None
     cluster: bool = False
     instances: int = 1
     one_core: bool = False
@@ -156,6 +158,7 @@ WIDE = [
 
 NO_BACKLOG = Stream(records=0, warm_up=0, keys=1000, partitions=1)
 MILLION_KEYS = Stream(records=1_000_000, warm_up=0, keys=1_000_000, values=range(5, 1000))
+WITHOUT_AND_WITH_SINK: tuple[Sink, ...] = (None, "kafka")
 WAITING = [
     Workload(
         "catch-up",
@@ -182,8 +185,8 @@ WAITING = [
     ),
     *(
         Workload(
-            name,
-            about,
+            f"{name}-sink" if sink else name,
+            f"{name}, with a Kafka sink" if sink else about,
             NO_BACKLOG,
             kind="changes",
             api=SLOW_API,
@@ -191,7 +194,9 @@ WAITING = [
             job=jobs.WITH_SECOND_API,
             has_second_api=True,
             is_troubled=name == "troubled",
+            sink=sink,
         )
+        for sink in WITHOUT_AND_WITH_SINK
         for name, about in {
             "healthy": "1,000 changes a second of 1,000 keys, and a 20 ms API",
             "troubled": "the same, while 2.5% of the keys get 500, a hot one hangs and 2.5% need an API that is down",
@@ -206,9 +211,11 @@ WAITING = [
     ),
     Workload(
         "backfill",
-        "a backfill makes one new call for each of a million keys, with a SIGKILL halfway",
+        "a backfill makes one call to a 20 ms API for each of a million keys, beside live changes, through a SIGKILL",
         MILLION_KEYS,
         kind="backfill",
+        api=SLOW_API,
+        records_per_second=1000,
         job=batched(100, "square"),
     ),
 ]
@@ -238,7 +245,15 @@ PATHS = [
         "embeddings",
         "churn, with one call whose 1,536 numbers are written as a vector",
         Stream(records=20_000, warm_up=5000, keys=2000),
+        contenders=(*SLUICEBOX, "parse"),
         job=jobs.EMBEDDINGS,
+    ),
+    Workload(
+        "chunks",
+        "1,000 documents of 10 KB are embedded chunk by chunk, and come again with the same text",
+        Stream(records=1000, warm_up=0, keys=1000, values=range(5, 1000), record_bytes=10_000),
+        kind="chunks",
+        job=jobs.CHUNKS,
     ),
     Workload(
         "previous",

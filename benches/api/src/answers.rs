@@ -12,7 +12,7 @@ use std::sync::LazyLock;
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 
-use crate::{JSON, TEXT};
+use crate::{JSON, TEXT, embedding};
 
 /// A question about this value is answered 500.
 const FAILING_VALUE: u32 = 60_000;
@@ -20,11 +20,7 @@ const FAILING_VALUE: u32 = 60_000;
 const HANGING_BODY: &[u8] = br#"{"value":60001}"#;
 
 static LARGE: LazyLock<String> = LazyLock::new(|| format!("\"{}\"", "x".repeat(1_000_000)));
-static EMBEDDING: LazyLock<String> = LazyLock::new(|| {
-    let mut random = fastrand::Rng::with_seed(1);
-    let numbers: Vec<String> = (0..1536).map(|_| format!("{:.9}", random.f64() / 10.0 - 0.05)).collect();
-    format!("[{}]", numbers.join(","))
-});
+static EMBEDDING: LazyLock<String> = LazyLock::new(embedding::numbers);
 
 #[derive(Deserialize)]
 struct Question {

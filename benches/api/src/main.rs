@@ -3,6 +3,7 @@
 //! The only argument is [`Settings`] as JSON.
 
 mod answers;
+mod embedding;
 mod stats;
 
 use std::cell::RefCell;
@@ -85,7 +86,7 @@ impl Api {
             return Ok(reply(StatusCode::OK, JSON, stats));
         }
         let body = body.collect().await?.to_bytes();
-        let Some(_call) = InFlight::admit(&self.stats, self.settings.capacity) else {
+        let Some(_call) = InFlight::admit(&self.stats, head.uri.path(), self.settings.capacity) else {
             return Ok(reply(StatusCode::TOO_MANY_REQUESTS, TEXT, String::new()));
         };
         if answers::hangs(&body) {

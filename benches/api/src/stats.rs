@@ -9,6 +9,8 @@ use serde::Serialize;
 pub struct Stats {
     /// Calls that were served; a batch is one.
     calls: u64,
+    /// Those of them that went to `/is_prime`.
+    prime_calls: u64,
     /// Calls that were answered 429.
     refused: u64,
     in_flight: u64,
@@ -23,13 +25,14 @@ pub struct Stats {
 pub struct InFlight<'a>(&'a RefCell<Stats>);
 
 impl<'a> InFlight<'a> {
-    pub fn admit(cell: &'a RefCell<Stats>, capacity: Option<u64>) -> Option<Self> {
+    pub fn admit(cell: &'a RefCell<Stats>, path: &str, capacity: Option<u64>) -> Option<Self> {
         let mut stats = cell.borrow_mut();
         if capacity.is_some_and(|capacity| stats.in_flight >= capacity) {
             stats.refused += 1;
             return None;
         }
         stats.calls += 1;
+        stats.prime_calls += u64::from(path == "/is_prime");
         stats.in_flight += 1;
         stats.peak_in_flight = stats.peak_in_flight.max(stats.in_flight);
         let second = stats.first_call.get_or_insert_with(Instant::now).elapsed().as_secs() as usize;
