@@ -100,7 +100,8 @@ impl Client {
             } else if failure.fault == Fault::Transient {
                 judge(&items[0], failure.clone(), now_us);
             }
-            if live.breaker.condition() == Condition::Up {
+            // A refusal is fatal, so it is never shared. In an outage the halves go back to their keys unsent.
+            if failure.fault == Fault::Permanent || live.breaker.condition() == Condition::Up {
                 let half = items.len().div_ceil(2);
                 return items.into_iter().for_each(|item| self.enqueue_within(item, half));
             }

@@ -36,6 +36,18 @@ fn a_refused_batch_is_split_to_its_bad_item_and_a_count_mismatch_fails_it_whole(
 }
 
 #[test]
+fn a_batch_that_is_refused_as_an_outage_begins_kills_only_its_bad_item() {
+    run(async {
+        let rig = Rig::new(&batched("max_items = 2"));
+        rig.api.answer(|asked| if asked.body == "[12,13]" { reply(500, 400, "0") } else { reply(1, 503, "0") });
+        rig.publish_keys(12..40, |n| n);
+        pass(600).await;
+        rig.api.answer(failing(400, |body| body.contains("13")));
+        rig.within(60.0, |rig| rig.right(12..40, |n| n) == 27 && rig.count("dead") == 1).await;
+    });
+}
+
+#[test]
 fn a_poison_item_holds_up_no_other_even_on_a_silent_stream() {
     run(async {
         let rig = Rig::new(&batched("max_items = 32"));
