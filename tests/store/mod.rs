@@ -3,6 +3,7 @@
 mod acl;
 mod contract;
 mod faults;
+mod repeats;
 mod running;
 mod switch;
 mod topologies;
@@ -39,7 +40,7 @@ const APPLIED: Committed = Committed::Applied { dead_letters: None };
 fn step(from: u64, to: u64, keys: Vec<KeyCommit>) -> Transaction {
     let position = Some(Position::starting_at(7, Offset(to as i64)));
     let fences = vec![Fence { partition: Partition(0), expected: Some(Epoch(from)), position }];
-    Transaction { epoch: Epoch(to), fences, keys }
+    Transaction { epoch: Epoch(to), fences, keys, owns_every_key: false }
 }
 
 fn unfenced(keys: Vec<KeyCommit>) -> Transaction {

@@ -105,6 +105,9 @@ impl RateLimiter {
     /// looked at anew each time, since a reply may give back what its request was charged.
     fn hold(&self) -> Option<(Instant, Option<&Meter>)> {
         let asked = self.retry_after.lock().filter(|until| *until > Instant::now());
+        if self.meters.is_empty() {
+            return asked.map(|until| (until, None));
+        }
         let spent = self.meters.iter().filter(|meter| self.lacks(meter) > 0.0).filter_map(|meter| {
             let share = meter.share.lock();
             share.is_last.then_some((share.until, Some(meter)))

@@ -31,7 +31,7 @@ pub struct InFlight {
     skipped: BTreeMap<Partition, Vec<Range<Offset>>>,
 }
 
-/// Which admissions had finished at some moment.
+/// A snapshot of the finished record ids. Eviction uses it to tell whether a checkpoint covers a key.
 #[derive(Debug)]
 pub struct Finished {
     below: u64,
@@ -95,6 +95,11 @@ impl InFlight {
         let sequence = self.pass(source_offset);
         self.bytes += bytes;
         RecordId(self.entries.insert(Entry { sequence, source_offset, bytes }))
+    }
+
+    #[inline]
+    pub fn sequence(&self, id: RecordId) -> u64 {
+        self.entries[id.0].sequence
     }
 
     #[inline]

@@ -8,6 +8,7 @@ use super::skim;
 use crate::flow::in_flight::RecordId;
 use crate::flow::repeats::Signature;
 use crate::key::KeyCommand;
+use crate::key::directory::Follower;
 use crate::port::{KeyName, Message, Origin, Partition};
 use crate::rules::input::{Delivery, Input, Kind};
 use crate::state::Wait;
@@ -39,7 +40,8 @@ impl Session {
             self.route(key, input);
         }
         let was_stalled = self.stalled.is_some();
-        let (can_skim, mut skimmed) = (ruleset.rules.can_skim() && !batch.may_have_placeholder, Vec::new());
+        let can_skim = ruleset.rules.can_skim() && !batch.may_have_placeholder();
+        let mut skimmed = std::mem::take(&mut batch.skimmed);
         // A repeat takes nothing of the budget, so that need not be looked at again after one.
         let mut may_go_on = self.stalled.is_none() && self.has_budget();
         while may_go_on {
@@ -57,6 +59,14 @@ impl Session {
                     self.in_flight.pass(Some(source_offset));
                     continue;
                 }
+                if self.routes.is_working_on(&key, &signature) {
+                    message.payload = packed.map(<[u8]>::to_vec).or(message.payload);
+                    let id = self.in_flight.admit(Some(source_offset), message.size_bytes());
+                    self.routes.follow(&key, Follower { id, signature, message });
+                    self.note_holder(id, key, Work::Record);
+                    may_go_on = self.has_budget();
+                    continue;
+                }
             }
             message.payload = packed.map(<[u8]>::to_vec).or(message.payload);
             match ruleset.rules.admit(message, delivery) {
@@ -71,11 +81,16 @@ impl Session {
         }
         // Only a checkpoint makes room, and a new key should not wait for the next heartbeat.
         self.has_news |= !was_stalled && self.stalled.is_some();
+        batch.skimmed = skimmed;
         self.put_back(batch);
         if self.repeats.kept_bytes() > self.shared.memory.limit / 4 {
             self.save_repeats();
         }
         self.routes.send();
+        self.count_repeats();
+    }
+
+    fn count_repeats(&mut self) {
         let repeats = std::mem::take(&mut self.uncounted);
         self.services.metrics.records[Outcome::Unchanged as usize].inc_by(repeats);
         self.ruleset.count_avoided(repeats, u64::MAX, 0);
@@ -218,17 +233,35 @@ impl Session {
         self.deliver(key, id, Work::Rollback, None, KeyCommand::Rollback(id));
     }
 
-    /// Sends a key what was just admitted as `id`, behind the newest repeat that was kept from it.
+    /// Sends a key what was just admitted as `id`, behind all that was held back from it.
     #[inline]
     fn deliver(&mut self, key: KeyName, id: RecordId, work: Work, signature: Option<Signature>, command: KeyCommand) {
         if !self.routes.is_live(&key) {
             // With no call to wait for, one shard keeps keyless records in their order.
             self.routes.start(&key, !key.is_keyless() || !self.ruleset.calls.is_empty());
         }
-        if let Some((_, message)) = self.repeats.unsettle(skim::hash(&key)).filter(|(kept, _)| *kept == key) {
-            self.routes.tell(&key, None, KeyCommand::Event(skim::repeat(&self.ruleset.rules, message), None));
+        self.send_followers(&key);
+        self.send_in_turn(&key, id, signature, command);
+        self.note_holder(id, key, work);
+    }
+
+    /// Sends a live key what holds the place `id`, behind the newest repeat that was kept from it.
+    #[inline]
+    pub(super) fn send_in_turn(
+        &mut self,
+        key: &KeyName,
+        id: RecordId,
+        signature: Option<Signature>,
+        command: KeyCommand,
+    ) {
+        if let Some((_, message)) = self.repeats.unsettle(skim::hash(key)).filter(|(kept, _)| kept == key) {
+            self.routes.tell(key, None, KeyCommand::Event(skim::repeat(&self.ruleset.rules, message), None));
         }
-        self.routes.deliver(&key, self.in_flight.next_sequence() - 1, signature, command);
+        self.routes.deliver(key, self.in_flight.sequence(id), signature, command);
+    }
+
+    #[inline]
+    fn note_holder(&mut self, id: RecordId, key: KeyName, work: Work) {
         if self.holders.len() <= id.0 {
             self.holders.resize(id.0 + 1, ("".into(), Work::Record));
         }
@@ -249,17 +282,24 @@ impl Session {
         for (counter, count) in self.services.metrics.records.iter().zip(counts).filter(|(_, count)| *count > 0) {
             counter.inc_by(count);
         }
+        self.ruleset.count_superseded(counts[Outcome::Superseded as usize]);
+        self.count_repeats();
         self.has_news |= !receipts.is_empty() || !activity.is_empty();
     }
 
     /// Returns the outcome to count.
     #[inline]
     fn release(&mut self, id: RecordId, receipt: &Receipt) -> Option<Outcome> {
-        let (entry, (key, work)) = (self.in_flight.finish(id), &self.holders[id.0]);
+        let (entry, key) = (self.in_flight.finish(id), &self.holders[id.0].0);
         let now = self.in_flight.pass(None);
-        if let Some(signature) = self.routes.release(key, entry.sequence, now, receipt.settled != Settled::No) {
+        let (settled, followers) = self.routes.release(key, entry.sequence, now, receipt.settled != Settled::No);
+        if let Some(signature) = settled {
             self.repeats.settle(signature, receipt.settled == Settled::ForGood);
         }
+        if !followers.is_empty() {
+            self.settle_followers(&key.clone(), followers);
+        }
+        let (key, work) = &self.holders[id.0];
         if receipt.outcome.is_some() && key.is_keyless() {
             self.routes.evict_if_idle(key);
         }

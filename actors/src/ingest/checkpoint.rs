@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -42,6 +43,7 @@ impl Session {
         }
         if !entries.is_empty() {
             self.writer.do_send(Report { entries, ..Report::default() });
+            self.shared.repeats_sent.fetch_add(1, Ordering::Relaxed);
         }
     }
 
@@ -65,9 +67,11 @@ impl Session {
     /// What repeats a record under the old rules may be a change under the new.
     pub fn adopt(&mut self, ruleset: &Arc<Ruleset>) {
         if !Arc::ptr_eq(&self.ruleset, ruleset) {
+            self.send_all_followers();
             self.save_repeats();
             self.repeats.clear();
             self.routes.end_runs();
+            self.batch.iter_mut().for_each(|batch| batch.skimmed.clear());
             self.ruleset = ruleset.clone();
             self.routes.broadcast(|| ShardCommand::Adopt(ruleset.clone()));
         }
@@ -75,6 +79,7 @@ impl Session {
 
     /// The progress is noted before the keys save, so the stored position never runs ahead of the stored state.
     pub fn begin_checkpoint(&mut self) {
+        self.send_all_followers();
         self.save_repeats();
         let mut progress = self.in_flight.progress();
         for (&partition, progress) in &mut progress {

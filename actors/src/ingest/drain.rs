@@ -50,6 +50,7 @@ impl Ingest {
                 && !session.is_checkpointing()
             {
                 *has_begun = true;
+                session.send_all_followers();
                 session.routes.broadcast(|| ShardCommand::Drain);
                 session.begin_checkpoint();
             }

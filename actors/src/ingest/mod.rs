@@ -7,6 +7,7 @@
 mod admit;
 mod checkpoint;
 mod drain;
+mod followers;
 mod intake;
 mod open_batch;
 pub mod ownership;
@@ -367,6 +368,7 @@ impl Handler<InspectKey> for Ingest {
 
     fn handle(&mut self, InspectKey(key): InspectKey, _: &mut Context<Self>) -> LiveKey {
         let Some(session) = &mut self.session else { return LiveKey::Unknown };
+        session.send_followers(&key);
         let kept = session.repeats.newest(skim::hash(&key)).filter(|(kept, _)| *kept == key);
         let repeat = kept.map(|(_, message)| skim::repeat(&session.ruleset.rules, message.clone()));
         if !session.routes.is_live(&key) {

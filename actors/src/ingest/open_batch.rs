@@ -1,5 +1,6 @@
 //! The part of a batch that has not been admitted.
 
+use super::skim::Skimmed;
 use crate::port::{Message, Offset, Partition, Payloads};
 use crate::rules::placeholder;
 
@@ -14,17 +15,32 @@ pub(super) struct OpenBatch {
     pub may_skip: bool,
     /// The keys of its tombstones are being looked up.
     pub is_looking_up: bool,
-    /// One of its records may have Debezium's placeholder, which only a full look at each can tell.
-    pub may_have_placeholder: bool,
+    may_have_placeholder: Option<bool>,
+    /// For its next messages under the present rules, with the first of them last.
+    pub skimmed: Vec<Option<Skimmed>>,
 }
 
 impl OpenBatch {
     pub fn new(messages: Vec<Message>, payloads: Payloads, reached: Vec<(Partition, Offset)>) -> Self {
         let length = messages.len();
-        let unpacked = messages.iter().filter_map(|message| message.payload.as_deref()).filter(|own| !own.is_empty());
-        let may_have_placeholder = unpacked.chain([payloads.as_bytes()]).any(placeholder::may_occur_in);
         let messages = messages.into_iter();
-        Self { messages, payloads, length, reached, may_skip: false, is_looking_up: false, may_have_placeholder }
+        Self {
+            messages,
+            payloads,
+            length,
+            reached,
+            may_skip: false,
+            is_looking_up: false,
+            may_have_placeholder: None,
+            skimmed: Vec::new(),
+        }
+    }
+
+    /// Whether one of its records may have Debezium's placeholder, which only a full look at each can tell.
+    pub fn may_have_placeholder(&mut self) -> bool {
+        let unpacked = self.messages.as_slice().iter().filter_map(|message| message.payload.as_deref());
+        let mut payloads = unpacked.filter(|own| !own.is_empty()).chain([self.payloads.as_bytes()]);
+        *self.may_have_placeholder.get_or_insert_with(|| payloads.any(placeholder::may_occur_in))
     }
 
     /// The messages that are left, each with its payload, which is empty for a tombstone.

@@ -8,7 +8,7 @@ use slab::Slab;
 use crate::flow::in_flight::Finished;
 use crate::flow::repeats::Signature;
 use crate::key::KeyCommand;
-use crate::key::directory::{Address, Directory, Route};
+use crate::key::directory::{Address, Directory, Follower, Route};
 use crate::key::shard::{Shard, ShardCommand, ShardCommands};
 use crate::port::KeyName;
 
@@ -21,6 +21,8 @@ pub struct Routes {
     keys: usize,
     /// How many keys have work under way that holds no place in the budget.
     busy: usize,
+    /// The keys that have had followers since those were last all sent.
+    followed: Vec<KeyName>,
 }
 
 struct ShardHandle {
@@ -56,7 +58,7 @@ impl Drop for Routes {
 impl Routes {
     pub fn new(directory: Arc<Directory>, shards: impl Iterator<Item = Addr<Shard>>) -> Self {
         let handle = |shard| ShardHandle { shard, commands: Vec::new(), slots: Slab::new() };
-        Self { directory, shards: shards.map(handle).collect(), keys: 0, busy: 0 }
+        Self { directory, shards: shards.map(handle).collect(), keys: 0, busy: 0, followed: Vec::new() }
     }
 
     pub fn keys(&self) -> usize {
@@ -81,7 +83,8 @@ impl Routes {
         let shard = fewest.filter(|_| spreads).unwrap_or_default();
         let address = Address { shard: shard as u32, slot: self.shards[shard].slots.insert(()) as u32 };
         self.shards[shard].push(address.slot, KeyCommand::Assign(key.clone()));
-        self.directory.insert(key.clone(), Route { address, last: 0, held: 0, is_busy: false, run: None });
+        self.directory
+            .insert(key.clone(), Route { address, last: 0, held: 0, is_busy: false, run: None, followers: Vec::new() });
         self.keys += 1;
     }
 
@@ -93,9 +96,32 @@ impl Routes {
             Some((last, since)) if signature.repeats(&last) => (signature, since),
             _ => (signature, sequence),
         });
-        route.last = sequence;
+        route.last = route.last.max(sequence);
         route.held += 1;
         self.shards[route.address.shard as usize].push(route.address.slot, command);
+    }
+
+    /// Whether the last thing that the key was sent is a record which `signature` repeats, and still holds its place.
+    #[inline]
+    pub fn is_working_on(&self, key: &KeyName, signature: &Signature) -> bool {
+        let is_repeated = |route: &Route| route.held > 0 && route.run.is_some_and(|(last, _)| signature.repeats(&last));
+        self.directory.get(key).is_some_and(|route| is_repeated(&route))
+    }
+
+    pub fn follow(&mut self, key: &KeyName, follower: Follower) {
+        if let Some(mut route) = self.directory.get_mut(key) {
+            self.followed.extend(route.followers.is_empty().then(|| key.clone()));
+            route.followers.push(follower);
+        }
+    }
+
+    #[inline]
+    pub fn take_followers(&mut self, key: &KeyName) -> Vec<Follower> {
+        self.directory.get_mut(key).map(|mut route| std::mem::take(&mut route.followers)).unwrap_or_default()
+    }
+
+    pub fn take_followed(&mut self) -> Vec<KeyName> {
+        std::mem::take(&mut self.followed)
     }
 
     /// Sends a live key something that holds no such place. With a `sequence`, the key is not evicted before a
@@ -109,16 +135,23 @@ impl Routes {
     }
 
     /// Notes that a key has given back the place of `sequence`. If it `has_settled` on that record, and all since have
-    /// repeated it, this returns the last of those.
+    /// repeated it, this returns the last of those. Its followers come with that, or with its last place.
     ///
     /// The key may have parked the record and not saved it yet. So it stays until a checkpoint has covered the sequence
     /// `now`, even if one has covered all that it was sent after the record.
     #[inline]
-    pub fn release(&mut self, key: &KeyName, sequence: u64, now: u64, has_settled: bool) -> Option<Signature> {
-        let mut route = self.directory.get_mut(key)?;
+    pub fn release(
+        &mut self,
+        key: &KeyName,
+        sequence: u64,
+        now: u64,
+        has_settled: bool,
+    ) -> (Option<Signature>, Vec<Follower>) {
+        let Some(mut route) = self.directory.get_mut(key) else { return (None, Vec::new()) };
         route.held -= 1;
         route.last = now;
-        route.run.take_if(|(_, since)| has_settled && *since <= sequence).map(|(last, _)| last)
+        let settled = route.run.take_if(|(_, since)| has_settled && *since <= sequence).map(|(last, _)| last);
+        (settled, if route.held == 0 || settled.is_some() { std::mem::take(&mut route.followers) } else { Vec::new() })
     }
 
     pub fn set_busy(&mut self, key: &KeyName, is_busy: bool, sequence: u64) {

@@ -137,6 +137,7 @@ impl Session {
             versions: Versions::default(),
             opened_ms: services.clock.now_ms(),
             holds_pending: true.into(),
+            repeats_sent: 0.into(),
         });
         let shard = |(number, thread): (usize, &Thread)| {
             let (shared, ruleset) = (shared.clone(), ruleset.clone());

@@ -34,6 +34,8 @@ pub struct Shared {
     pub opened_ms: i64,
     /// The gate is not open, so pending records make no calls.
     pub holds_pending: AtomicBool,
+    /// How often Ingest has sent the Writer repeats of keys that have no actor.
+    pub repeats_sent: AtomicU64,
 }
 
 /// Gives the states that one assignment stores their versions, counting on from a random first one.
@@ -68,6 +70,8 @@ struct Slot {
     is_listed: bool,
     /// When the key wants [`Event::Timer`].
     timer_ms: Option<i64>,
+    /// The time of its entry among the shard's timers, which is no later.
+    armed_ms: Option<i64>,
 }
 
 impl KeyTable {
@@ -76,7 +80,7 @@ impl KeyTable {
     }
 
     pub fn push(&self, key: Addr<Key>) {
-        self.slots.borrow_mut().push(Slot { key, is_listed: false, timer_ms: None });
+        self.slots.borrow_mut().push(Slot { key, is_listed: false, timer_ms: None, armed_ms: None });
     }
 
     pub fn clear(&self) {
@@ -132,7 +136,7 @@ pub(super) struct ShardContext {
     /// By endpoint.
     pub enrichers: Vec<Addr<Enrich>>,
     pub loads: RefCell<Loads>,
-    /// When each slot is due. An entry counts only while the slot's own time agrees.
+    /// When to look at each slot. Most timers are put off or cancelled long before that, which leaves the entry alone.
     timers: RefCell<BinaryHeap<Reverse<(i64, usize)>>>,
     is_ticking: Cell<bool>,
     ruleset: RefCell<Arc<Ruleset>>,
@@ -178,8 +182,10 @@ impl ShardContext {
     #[inline]
     pub fn set_timer(&self, slot: usize, at_ms: Option<i64>) {
         let mut slots = self.table.slots.borrow_mut();
-        let is_new = slots.get_mut(slot).is_some_and(|slot| std::mem::replace(&mut slot.timer_ms, at_ms) != at_ms);
-        if let Some(at_ms) = at_ms.filter(|_| is_new) {
+        let Some(held) = slots.get_mut(slot) else { return };
+        held.timer_ms = at_ms;
+        if let Some(at_ms) = at_ms.filter(|&at_ms| held.armed_ms.is_none_or(|armed_ms| at_ms < armed_ms)) {
+            held.armed_ms = Some(at_ms);
             self.timers.borrow_mut().push(Reverse((at_ms, slot)));
             if !self.is_ticking.replace(true) {
                 self.shard.do_send(Nudge::Tick);
@@ -192,9 +198,15 @@ impl ShardContext {
         let (mut timers, now_ms) = (self.timers.borrow_mut(), self.shared.services.clock.now_ms());
         while let Some(&Reverse((at_ms, slot))) = timers.peek().filter(|first| first.0.0 <= now_ms) {
             timers.pop();
-            if self.table.slots.borrow_mut()[slot].timer_ms.take_if(|wanted_ms| *wanted_ms == at_ms).is_some() {
-                self.table.send(slot, KeyCommand::Event(Event::Timer, None));
+            let held = &mut self.table.slots.borrow_mut()[slot];
+            if held.armed_ms != Some(at_ms) {
+                continue;
             }
+            if held.timer_ms.take_if(|wanted_ms| *wanted_ms <= now_ms).is_some() {
+                held.key.do_send(KeyCommand::Event(Event::Timer, None));
+            }
+            held.armed_ms = held.timer_ms;
+            timers.extend(held.timer_ms.map(|wanted_ms| Reverse((wanted_ms, slot))));
         }
         self.is_ticking.set(!timers.is_empty());
         self.is_ticking.get()

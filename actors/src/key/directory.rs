@@ -2,8 +2,9 @@
 
 use dashmap::DashMap;
 
+use crate::flow::in_flight::RecordId;
 use crate::flow::repeats::Signature;
-use crate::port::KeyName;
+use crate::port::{KeyName, Message};
 
 /// Only Ingest changes it. The Scheduler reads it, and holds no guard across an await.
 pub type Directory = DashMap<KeyName, Route, foldhash::fast::RandomState>;
@@ -26,6 +27,15 @@ pub struct Route {
     /// The last of its latest records, while they all have one fingerprint, and the sequence number of the first. Once
     /// the key has settled on one of them, the later ones can only be unchanged.
     pub run: Option<(Signature, u64)>,
+    /// Oldest first.
+    pub followers: Vec<Follower>,
+}
+
+/// A record that Ingest holds back, since it repeats the one that its key is working on.
+pub struct Follower {
+    pub id: RecordId,
+    pub signature: Signature,
+    pub message: Message,
 }
 
 impl Route {

@@ -3,11 +3,14 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use tokio::sync::oneshot;
 
 use super::context::ShardContext;
 use crate::port::{KeyName, StoredKey};
+use crate::writer::Entry;
 
 const KEYS_PER_LOAD: usize = 1000;
 const BYTES_PER_LOAD: usize = 4 << 20;
@@ -36,6 +39,18 @@ pub(super) struct Loads {
     pub states: VecDeque<Load>,
     pub pages: VecDeque<Load>,
     pub is_served: bool,
+    /// [`Shared::repeats_sent`](super::context::Shared::repeats_sent), as far as those are known to be stored.
+    repeats_stored: u64,
+}
+
+/// A key that was loaded ahead of its newest repeat would lack that record, and its first commit would be rejected.
+async fn wait_for_repeats(context: &ShardContext) {
+    let sent = context.shared.repeats_sent.load(Ordering::Relaxed);
+    if std::mem::replace(&mut context.loads.borrow_mut().repeats_stored, sent) != sent {
+        let (barrier, passed) = oneshot::channel();
+        context.report(|report| report.entries.push(Entry::Barrier(barrier)));
+        let _ = passed.await;
+    }
 }
 
 /// Runs until nothing is left to load.
@@ -59,6 +74,7 @@ pub(super) async fn serve(context: Rc<ShardContext>) {
         let keys: Vec<_> =
             context.loads.borrow().states.iter().take(KEYS_PER_LOAD).map(|load| load.key.clone()).collect();
         if !keys.is_empty() {
+            wait_for_repeats(&context).await;
             let found =
                 blockers.persist("redis load", || shared.read_fence.read(store, store.load(&keys, max_bytes))).await;
             let asked: Vec<_> = context.loads.borrow_mut().states.drain(..found.len()).collect();

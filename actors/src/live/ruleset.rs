@@ -97,6 +97,12 @@ impl Ruleset {
         self.calls.iter().map(|live| live.reply_bytes.load(Ordering::Relaxed)).sum()
     }
 
+    pub fn count_superseded(&self, records: u64) {
+        for live in self.calls.iter().filter(|live| records > 0 && !live.call.is_fallback) {
+            live.metrics.superseded.inc_by(records);
+        }
+    }
+
     /// Counts the calls that `records` did not make, with a bit for each call.
     #[inline]
     pub fn count_avoided(&self, records: u64, reused: u64, ruled_out: u64) {

@@ -40,7 +40,7 @@ pub struct CallSpend {
     pub cost: f64,
     /// Calls that needed no request of their own.
     pub avoided: u64,
-    /// The same by reason: `unchanged`, `when`, `cache`, `batch`.
+    /// The same by reason: `unchanged`, `when`, `superseded`, `cache`, `batch`.
     pub avoided_by: BTreeMap<String, u64>,
 }
 

@@ -14,6 +14,9 @@ pub struct Transaction {
     pub fences: Vec<Fence>,
     /// No key's state appears twice.
     pub keys: Vec<KeyCommit>,
+    /// No other instance can have stored any key while these fences held. So the store need not check
+    /// [`Expected::Since`] for a state that does not expire.
+    pub owns_every_key: bool,
 }
 
 impl Transaction {

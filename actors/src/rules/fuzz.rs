@@ -146,7 +146,7 @@ fn a_template_is_its_text_with_each_hole_filled() {
         (fuzz::mutate_text(rng, &source), source, expected)
     };
     fuzz::run(5000, make, |(damaged, source, expected)| {
-        assert_eq!(render(source).as_ref(), Some(expected));
+        assert_eq!(render(source).as_deref(), Some(expected.as_str()));
         render(damaged).is_some()
     });
 }

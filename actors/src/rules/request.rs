@@ -86,7 +86,7 @@ impl Response {
     /// The body is JSON when the response says so, otherwise text, or bytes if it is not UTF-8.
     pub fn parse(status: u16, is_json: bool, body: &[u8]) -> Result<Self, String> {
         let body = match (str::from_utf8(body), is_json) {
-            (Ok(text), false) => Value::Text(text.to_owned().into()),
+            (Ok(text), false) => Value::Text(text.into()).into_owned(),
             (Err(_), false) => Value::Bytes(Bytes::copy_from_slice(body)),
             (Ok(""), true) => NULL,
             (Ok(text), true) => {

@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use compact_str::CompactString;
+
 use super::expr::{Compiler, EvalError, Expr, Path, Root, Scope};
 
 #[derive(Debug, Clone)]
@@ -49,7 +51,7 @@ impl Template {
             && self.literals().nth(1).is_some_and(|after| after.starts_with('}'))
     }
 
-    pub fn render(&self, scope: &Scope<'_>) -> Result<String, EvalError> {
+    pub fn render(&self, scope: &Scope<'_>) -> Result<CompactString, EvalError> {
         self.render_with(scope, |out, text| out.push_str(&text))
     }
 
@@ -57,9 +59,9 @@ impl Template {
     pub fn render_with(
         &self,
         scope: &Scope<'_>,
-        push: impl Fn(&mut String, Cow<'_, str>),
-    ) -> Result<String, EvalError> {
-        let mut out = String::with_capacity(self.literals().map(str::len).sum::<usize>() + 16 * self.holes.len());
+        push: impl Fn(&mut CompactString, Cow<'_, str>),
+    ) -> Result<CompactString, EvalError> {
+        let mut out = CompactString::default();
         for (text, hole) in &self.holes {
             out.push_str(text);
             let value = hole.eval(scope)?;
@@ -110,7 +112,10 @@ mod tests {
     }
 
     fn render(source: &str) -> Result<String, String> {
-        compile(source)?.render(&Scope { key: Some("red"), ..Scope::default() }).map_err(|error| error.to_string())
+        compile(source)?
+            .render(&Scope { key: Some("red"), ..Scope::default() })
+            .map(String::from)
+            .map_err(|error| error.to_string())
     }
 
     #[test]

@@ -181,7 +181,7 @@ impl<'a> Derivation<'a> {
         if !call.when.as_ref().map_or(Ok(true), |when| when.test(scope)).map_err(in_call(call, ".when"))? {
             return Ok(Resolution::RuledOut);
         }
-        let watched = call.watched_input(scope);
+        let watched = self.known_input(index).or_else(|| call.watched_input(scope));
         if let Some(saved) = watched.and_then(|input| self.reusable(call, input)) {
             return Ok(Resolution::Saved(saved));
         }
@@ -229,6 +229,14 @@ impl<'a> Derivation<'a> {
             at_ms: at_ms.unwrap_or(self.context.now_ms),
             reason: self.reason(call, input, saved),
         }))
+    }
+
+    /// The input of the request that the job has made for this call, if the record alone decides that.
+    fn known_input(&self, index: usize) -> Option<u128> {
+        let (call, calls) = (&self.rules.calls[index], &self.job.calls);
+        let is_known = calls.are_own && call.after.is_empty() && call.for_each.is_none();
+        let mut attempts = calls.attempts.iter().take_while(|_| is_known);
+        attempts.find(|attempt| attempt.call == index).map(|attempt| attempt.input)
     }
 
     /// The saved result that stands for this input: a success that is young enough, or a recent refusal.

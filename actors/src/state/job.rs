@@ -78,6 +78,8 @@ pub struct Calls {
     pub have_begun: bool,
     /// How often it has asked for requests that it had not asked for before, under the present rules.
     pub rounds: usize,
+    /// The attempts were made from this record under the present rules, so their inputs need not be worked out again.
+    pub are_own: bool,
     /// Empty unless it replaced another record.
     pub triggers: Vec<Trigger>,
 }
@@ -146,6 +148,8 @@ pub struct Trigger {
     /// See [`Call::record_input`](crate::rules::call::Call::record_input).
     pub input: u128,
     pub changed_ms: i64,
+    /// When the call came to need an answer, if that was after the job was queued.
+    pub unserved_ms: i64,
     /// The record that made the change, with its `previous`, if the request must be made from that one.
     pub basis: Option<(Arc<Record>, Option<Arc<Record>>)>,
 }

@@ -47,6 +47,7 @@ pub struct CallMetrics {
     pub duration: Histogram,
     pub unchanged: Counter,
     pub ruled_out: Counter,
+    pub superseded: Counter,
     pub cached: Counter,
     pub batched: Counter,
     pub cost: Counter<f64, AtomicU64>,
@@ -123,8 +124,9 @@ impl Default for Metrics {
 impl CallMetrics {
     /// The calls that needed no request of their own, by reason.
     pub fn avoided(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
-        let counts = [&self.unchanged, &self.ruled_out, &self.cached, &self.batched].map(Counter::get);
-        ["unchanged", "when", "cache", "batch"].into_iter().zip(counts)
+        let counts =
+            [&self.unchanged, &self.ruled_out, &self.superseded, &self.cached, &self.batched].map(Counter::get);
+        ["unchanged", "when", "superseded", "cache", "batch"].into_iter().zip(counts)
     }
 }
 
@@ -145,6 +147,7 @@ impl Metrics {
             duration: self.request_duration.get_or_create_owned(&labels(&[("call", name)])),
             unchanged: avoided("unchanged"),
             ruled_out: avoided("when"),
+            superseded: avoided("superseded"),
             cached: avoided("cache"),
             batched: avoided("batch"),
             cost: self.cost.get_or_create_owned(&labels(&[("call", name)])),

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::rollbacks::{Rollbacks, repeat_of};
-use super::{Commit, CommitAck, ReadFence};
+use super::{Commit, CommitAck, Commits, ReadFence};
 use crate::flow::position::Position;
 use crate::port::{Committed, DeadLetter, Epoch, Fence, KeyName, LetterOp, Partition, Rejection, Sink, Transaction};
 use crate::services::Services;
@@ -66,7 +66,7 @@ pub struct Committer {
 
 /// The commits of one write, and the transaction that they make.
 struct Batch {
-    commits: Vec<Commit>,
+    commits: Commits,
     transaction: Transaction,
     /// For each of the transaction's keys: its name, and the head of a repeat that Ingest stores for it.
     keys: Vec<(KeyName, Option<Bytes>)>,
@@ -78,8 +78,9 @@ impl Committer {
         Self { outputs, ownership, read_fence, rollbacks: Rollbacks::default() }
     }
 
-    pub async fn write(&mut self, commits: Vec<Commit>) -> CommitAck {
+    pub async fn write(&mut self, commits: Commits) -> CommitAck {
         let mut batch = Batch::of(commits);
+        batch.transaction.owns_every_key = self.outputs.services.needs_lease();
         // A row cannot be taken back, so the sinks get none of a record that the store would reject.
         if batch.commits.iter().any(|commit| !commit.rows.is_empty()) {
             let may_be_rejected =
@@ -151,7 +152,7 @@ impl Committer {
     }
 
     /// The positions that differ once these commits, and a checkpoint that is due, are stored.
-    fn moved(&self, commits: &[Commit]) -> BTreeMap<Partition, Position> {
+    fn moved(&self, commits: &[Box<Commit>]) -> BTreeMap<Partition, Position> {
         let (positions, mut moved) = (&self.ownership.positions, BTreeMap::new());
         for (&partition, progress) in self.rollbacks.due_checkpoint().into_iter().flatten() {
             let mut position = positions.get(&partition).cloned().unwrap_or_default();
@@ -248,7 +249,7 @@ impl Committer {
 
 impl Batch {
     /// Each key goes straight from its first version to its last.
-    fn of(commits: Vec<Commit>) -> Self {
+    fn of(commits: Commits) -> Self {
         let mut batch = Self {
             commits: Vec::new(),
             transaction: Transaction::default(),

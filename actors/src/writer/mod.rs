@@ -55,12 +55,17 @@ impl Commit {
     }
 }
 
+/// Boxed, since a commit is large and is moved several times.
+pub type Commits = Vec<Box<Commit>>;
+
 /// Handled in order.
 pub enum Entry {
     /// With its size, which counts in [`Memory::commits`].
     Commit(Box<Commit>, usize),
     /// A key makes no more commits on top of a rejected one, and wants those back that were set aside.
     Rollback(KeyName, oneshot::Sender<SetAside>),
+    /// Answered once all that came before it is stored.
+    Barrier(oneshot::Sender<()>),
     Checkpoint(BTreeMap<Partition, Progress>),
 }
 
@@ -144,14 +149,18 @@ impl Writer {
         let (mut commits, mut bytes) = (Vec::with_capacity(self.queue.len().min(MAX_COMMITS)), 0);
         while commits.len() < MAX_COMMITS && bytes < MAX_BYTES {
             // A rollback must find every earlier commit of its key either stored or set aside.
-            let must_wait =
-                |entry: &Entry| matches!(entry, Entry::Rollback(key, _) if !committer.rollbacks.is_rejected(key));
+            let must_wait = |entry: &Entry| match entry {
+                Entry::Rollback(key, _) => !committer.rollbacks.is_rejected(key),
+                Entry::Barrier(_) => true,
+                Entry::Commit(..) | Entry::Checkpoint(_) => false,
+            };
             match self.queue.pop_front_if(|entry| commits.is_empty() || !must_wait(entry)) {
                 Some(Entry::Commit(commit, size_bytes)) => {
                     bytes += size_bytes;
-                    commits.extend(committer.rollbacks.let_through(*commit));
+                    commits.extend(committer.rollbacks.let_through(commit));
                 }
                 Some(Entry::Rollback(key, reply)) => drop(reply.send(committer.rollbacks.hand_back(key))),
+                Some(Entry::Barrier(passed)) => drop(passed.send(())),
                 Some(Entry::Checkpoint(progress)) => {
                     committer.rollbacks.begin_checkpoint(progress);
                     break;

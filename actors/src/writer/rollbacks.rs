@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 use bytes::Bytes;
 
-use super::Commit;
+use super::{Commit, Commits};
 use crate::flow::position::Progress;
 use crate::port::{Expected, KeyCommit, KeyName, Partition, Rejection, Write};
 
@@ -14,7 +14,7 @@ use crate::port::{Expected, KeyCommit, KeyName, Partition, Rejection, Write};
 #[derive(Debug, Default)]
 pub struct SetAside {
     /// Oldest first. What they meant for the store is gone.
-    pub commits: Vec<Commit>,
+    pub commits: Commits,
     /// The write that the store refused, with its reason. `None` if the key's version was not the expected one.
     pub refused: Option<(Write, String)>,
     /// The head of an unchanged record that Ingest meant to store without the key's actor.
@@ -43,7 +43,7 @@ impl Rollbacks {
 
     /// Sets `commit` aside if it builds on a rejected one.
     #[inline]
-    pub fn let_through(&mut self, commit: Commit) -> Option<Commit> {
+    pub fn let_through(&mut self, commit: Box<Commit>) -> Option<Box<Commit>> {
         let set_aside = if self.keys.is_empty() { None } else { self.keys.get_mut(&commit.key) };
         let Some(Some(set_aside)) = set_aside else { return Some(commit) };
         set_aside.repeat = repeat_of(&commit.store).or(set_aside.repeat.take());
@@ -67,7 +67,7 @@ impl Rollbacks {
     }
 
     /// After a transaction: notes the keys that have recovered with it.
-    pub(super) fn stored(&mut self, commits: &[Commit]) {
+    pub(super) fn stored(&mut self, commits: &[Box<Commit>]) {
         self.is_before_checkpoint = false;
         for commit in commits.iter().filter(|commit| commit.ends_rollback) {
             self.keys.remove(&commit.key);

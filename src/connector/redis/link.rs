@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use redis::aio::MultiplexedConnection;
 use redis::cluster_async::ClusterConnection;
 use redis::cluster_routing::{Route, RoutingInfo, SingleNodeRoutingInfo, Slot, SlotAddr};
-use redis::{Arg, Cmd, FromRedisValue, RedisResult, Value, from_redis_value_ref};
+use redis::{Arg, Cmd, FromRedisValue, Pipeline, RedisResult, Value, from_redis_value_ref};
 use sluicebox_actors::port::{PortResult, Unavailable};
 use sluicebox_actors::rules::spec::Invalid;
 use sluicebox_actors::secret::Redactor;
@@ -255,16 +255,28 @@ impl Link {
         slot: Option<Slot>,
     ) -> Result<T, Fault> {
         let bytes: usize = command.args_iter().map(|arg| if let Arg::Simple(arg) = arg { arg.len() } else { 0 }).sum();
-        let in_flight = InFlight(&self.bytes_in_flight, bytes + reply_bytes);
-        let bytes = self.bytes_in_flight.fetch_add(in_flight.1, Ordering::Relaxed) + in_flight.1;
-        let deadline = REPLY_DEADLINE + Duration::from_millis((bytes / SLOWEST_BYTES_PER_MS) as u64);
-        let reply = timeout(deadline, async {
+        let reply = async {
             match self.connection.clone() {
                 Connection::Server(mut connection) => command.query_async(&mut connection).await,
                 Connection::Cluster(connection) => Ok(T::from_redis_value(route(connection, command, slot).await?)?),
             }
-        });
-        let reply = reply.await.map_err(Fault::from).and_then(|reply| Ok(reply?));
+        };
+        self.in_time(bytes + reply_bytes, reply).await
+    }
+
+    /// For commands of about `bytes` that no other may come between.
+    pub async fn pipeline<T: FromRedisValue>(&self, commands: &Pipeline, bytes: usize) -> Result<T, Fault> {
+        match self.connection.clone() {
+            Connection::Server(mut connection) => self.in_time(bytes, commands.query_async(&mut connection)).await,
+            Connection::Cluster(mut connection) => self.in_time(bytes, commands.query_async(&mut connection)).await,
+        }
+    }
+
+    async fn in_time<T>(&self, bytes: usize, reply: impl Future<Output = RedisResult<T>>) -> Result<T, Fault> {
+        let in_flight = InFlight(&self.bytes_in_flight, bytes);
+        let bytes = self.bytes_in_flight.fetch_add(in_flight.1, Ordering::Relaxed) + in_flight.1;
+        let deadline = REPLY_DEADLINE + Duration::from_millis((bytes / SLOWEST_BYTES_PER_MS) as u64);
+        let reply = timeout(deadline, reply).await.map_err(Fault::from).and_then(|reply| Ok(reply?));
         if reply.as_ref().is_err_and(Fault::needs_reconnect) {
             self.retired.store(true, Ordering::Relaxed);
         }

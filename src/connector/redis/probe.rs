@@ -31,7 +31,7 @@ impl RedisStore {
         let layout = self.layout.scratch();
         let commits = KEYS.iter().map(|key| trial_commit(&layout, &KeyName::from(*key), kinds)).collect();
         let fences = vec![Fence { partition: Partition(0), expected: None, position: None }];
-        let transaction = Transaction { epoch: Epoch::fresh(), fences, keys: commits };
+        let transaction = Transaction { epoch: Epoch::fresh(), fences, keys: commits, owns_every_key: false };
         let tried = try_out(&link, &layout, &transaction).await;
         let removed = remove(&link, &layout, &transaction).await;
         tried.and(removed).map(|()| facts)

@@ -126,7 +126,8 @@ impl<'a> Account<'a> {
     fn is_renewal(&self, request: &Request) -> bool {
         let Some(max_age) = self.subject.job.max_age.filter(|_| request.call == Call::A) else { return false };
         let stored = self.trail.at(request.at).view.a.map(|stamp| stamp.answered);
-        let newest = self.booked.iter().rfind(|it| it.n <= request.n).map(|last| last.at).max(stored);
+        let last = self.booked.iter().rfind(|it| it.n <= request.n && it.input == request.input);
+        let newest = last.map(|last| last.at).max(stored);
         let has_lost_work =
             |since| self.subject.history.troubles.iter().any(|it| it.loses_work() && it.overlaps(since..request.at));
         stored.is_some_and(|stored| stored + max_age / 2 <= request.at)

@@ -19,8 +19,15 @@ pub fn check(subject: &Subject, trail: &Trail) -> Checked {
         if let Some(first) = firsts.get(&step) {
             // A result that is renewed comes under a new id.
             let is_renewal = first.a != row.a && subject.may_be_renewed(row.at);
-            Guarantee::Sinks
-                .require(first.id == row.id || is_renewal, || format!("{first:?} came again as {row:?}"))?;
+            // A record that only a renewal had sent comes under its own id when it is replayed.
+            let is_replayed = subject.job.max_age.is_some()
+                && subject.history.operations.iter().any(|operation| {
+                    matches!(operation.kind, OperationKind::Replay { .. })
+                        && (first.at..row.at).contains(&operation.asked)
+                });
+            Guarantee::Sinks.require(first.id == row.id || is_renewal || is_replayed, || {
+                format!("{first:?} came again as {row:?}")
+            })?;
             continue;
         }
         if let Some((_, newer)) = firsts.range(step..).next_back() {

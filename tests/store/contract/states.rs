@@ -72,7 +72,7 @@ async fn a_former_owner_is_fenced(it: Subject) {
     assert_eq!(it.commit(&step(0, 1, vec![])).await, APPLIED);
     let fences =
         [0, 4].map(|partition| Fence { partition: Partition(partition), expected: None, position: None }).into();
-    assert_eq!(it.commit(&Transaction { epoch: Epoch(9), fences, keys: vec![] }).await, APPLIED);
+    assert_eq!(it.commit(&Transaction { epoch: Epoch(9), fences, keys: vec![], owns_every_key: false }).await, APPLIED);
     assert_eq!(it.fences().await, [(0, 9, Some(1)), (4, 9, None)]);
     assert_eq!(
         [it.store.fence(Partition(4)).await.unwrap(), it.store.fence(Partition(5)).await.unwrap()],

@@ -61,7 +61,7 @@ impl Head {
     }
 
     pub fn note_header(&mut self, name: &str, value: &[u8]) {
-        let text = || str::from_utf8(value).unwrap_or_default().trim();
+        let text = || str::from_utf8(value).unwrap_or_default().trim_ascii();
         if name.eq_ignore_ascii_case("content-type") {
             (self.is_json, self.charset) = read_content_type(text());
         } else if name.eq_ignore_ascii_case("content-encoding") {
@@ -124,6 +124,11 @@ fn inflate(decoder: impl Read, max_bytes: usize) -> Result<Bytes, TransportError
 
 /// Whether the type is JSON, and its charset if it is text in another than UTF-8.
 fn read_content_type(content_type: &str) -> (bool, Option<&'static Encoding>) {
+    match content_type {
+        "application/json" | "application/json; charset=utf-8" => return (true, None),
+        "text/plain" | "text/plain; charset=utf-8" => return (false, None),
+        _ => {}
+    }
     let (essence, parameters) = content_type.split_once(';').unwrap_or((content_type, ""));
     // A version may follow the name, as in `application/x-amz-json-1.1`.
     let is_version = |word: &&str| word.trim_start_matches('v').bytes().all(|byte| byte.is_ascii_digit());

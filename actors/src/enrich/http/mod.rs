@@ -212,8 +212,9 @@ impl Session {
             }
         }
         let defaults = [("user-agent", USER_AGENT), ("accept-encoding", "gzip")];
+        let given = headers.len();
         for (name, value) in defaults.into_iter().chain(idempotency_key.map(|key| ("idempotency-key", key))) {
-            if !headers.iter().any(|(set, _)| set.eq_ignore_ascii_case(name)) {
+            if !headers[..given].iter().any(|(set, _)| set.eq_ignore_ascii_case(name)) {
                 headers.push((name, value));
             }
         }

@@ -295,3 +295,20 @@ fn debeziums_placeholder_in_plain_json_keeps_the_real_text_even_in_a_repeat() {
         assert_eq!(latest.get(), r#"{"color":"red","value":"long","unread":"text"}"#);
     });
 }
+
+#[test]
+fn repeats_behind_a_record_at_work_end_as_that_record_does() {
+    run(async {
+        let rig = Rig::new(&format!("coalesce = false\n{ECHO}"));
+        let thrice = |value| rig.watch(async move |rig| (0..3).for_each(|_| rig.publish("red", value)));
+        thrice(1).await.is("changed, unchanged, unchanged", "/c 1", "red=1");
+        assert_eq!(rig.pipeline.explain("red").await.unwrap().position.unwrap().offset, port::Offset(2));
+
+        rig.api.answer(failing(404, |body| body == "2"));
+        thrice(2).await.is("dead, dead, dead", "/c 2", "-red");
+
+        rig.api.answer(hanging(|body| body == "3"));
+        thrice(3).await;
+        assert_eq!((rig.pipeline.status().in_flight, rig.source.committed.lock()[&Partition(0)].0), (0, 9));
+    });
+}

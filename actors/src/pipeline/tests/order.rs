@@ -48,6 +48,23 @@ fn an_erased_key_stays_erased_through_a_crash_and_a_replay() {
 }
 
 #[test]
+fn a_record_that_was_published_before_an_erasure_but_read_after_it_can_be_mended() {
+    run(async {
+        let rig = Rig::new(ECHO);
+        rig.api.answer(failing(400, |body| body == "13"));
+        rig.red(r#""value":1"#).await;
+        let published_us = rig.now_us();
+        pass(1000).await;
+        assert!(rig.pipeline.erase("red").await.unwrap().done);
+        let append = async |rig: &Rig| rig.append(Partition(0), published_us, None, Some(&record("red", 13)));
+        rig.watch(append).await.is("dead", "/c 13", "");
+        rig.api.answer(echo);
+        assert!(rig.pipeline.redrive(None).await.unwrap().done);
+        assert_eq!(rig.get("red").as_deref(), Some("13"));
+    });
+}
+
+#[test]
 fn a_replay_brings_back_no_value_that_has_expired() {
     run(async {
         let rig = Rig::new(&PLAIN.replace(" }]", ", ttl = '10s' }]"));

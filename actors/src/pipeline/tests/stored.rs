@@ -105,7 +105,10 @@ fn a_checkpoint_that_waits_for_a_refused_load_does_not_wait_for_ever() {
         rig.within(1000.0, |rig| rig.pipeline.status().keys == 0).await;
         // As a replay does. Loading `red` is then refused, while it holds a repeat that the position may pass.
         let fences = vec![port::Fence { partition: Partition(0), expected: None, position: None }];
-        rig.store.commit(&Transaction { epoch: port::Epoch::fresh(), fences, keys: Vec::new() }).await.unwrap();
+        rig.store
+            .commit(&Transaction { epoch: port::Epoch::fresh(), fences, keys: Vec::new(), owns_every_key: false })
+            .await
+            .unwrap();
         rig.publish("red", 1);
         rig.publish("red", 2);
         rig.within(10.0, |rig| rig.get("red").as_deref() == Some("2")).await;

@@ -182,6 +182,23 @@ fn a_debounce_waits_for_rest_but_not_for_ever() {
 }
 
 #[test]
+fn a_key_that_has_long_waited_for_another_call_is_still_debounced() {
+    run(async {
+        let other = "coalesce = true\ncalls.other = { endpoint = 'api', path = '/other', body = 'key' }\n";
+        let rig = Rig::new(&format!("{other}{}", ECHO.replace("path =", "debounce = '5s', path =")));
+        rig.api.answer(failing(500, |body| body.contains("red")));
+        rig.publish("red", 0);
+        pass(60_000).await;
+        for value in 1..=10 {
+            rig.publish("red", value);
+            pass(1000).await;
+        }
+        pass(10_000).await;
+        assert_eq!(Vec::from_iter(rig.api.take_bodies().into_iter().filter(|body| !body.contains("red"))), ["0", "10"]);
+    });
+}
+
+#[test]
 fn results_are_renewed_before_they_are_too_old_and_not_in_a_burst() {
     run(async {
         let mut rig = Rig::with(&ECHO.replace("path =", "max_age = '10m', cache = '1h', path ="), with_sink);

@@ -54,7 +54,7 @@ impl Contents {
 
     /// Tells what comes of `transaction`, and applies it if that is asked for and possible.
     pub(super) fn commit(&mut self, transaction: &Transaction, applies: bool) -> Committed {
-        let Transaction { epoch, fences, keys } = transaction;
+        let Transaction { epoch, fences, keys, .. } = transaction;
         let held = |partition| self.positions.get(&partition).map_or(Epoch::ABSENT, |(fence, _)| *fence);
         let open: Vec<_> = fences.iter().filter(|fence| held(fence.partition) != *epoch).collect();
         if open.is_empty() && !fences.is_empty() {

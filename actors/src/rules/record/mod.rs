@@ -42,7 +42,8 @@ impl Fields {
     #[inline(always)]
     fn slot(&self, name: &str) -> Option<usize> {
         if self.names.len() <= 8 {
-            self.names.iter().position(|known| known == name)
+            // Most names differ in their first byte, which is cheaper to see than to call `memcmp` for.
+            self.names.iter().position(|known| known.as_bytes().first() == name.as_bytes().first() && known == name)
         } else {
             self.slots.get(name).copied()
         }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use compact_str::CompactString;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Below this size a copy costs less than the allocation that sharing needs.
@@ -14,14 +15,15 @@ const SHARED_FROM_BYTES: usize = 256;
 #[derive(Clone)]
 pub enum Str<'a> {
     Borrowed(&'a str),
-    Owned(String),
+    Owned(CompactString),
     Shared(Arc<String>),
 }
 
 impl<'a> Str<'a> {
     pub fn into_static(self) -> Str<'static> {
         match self {
-            Self::Borrowed(text) => text.to_owned().into(),
+            Self::Borrowed(text) if text.len() < SHARED_FROM_BYTES => Str::Owned(text.into()),
+            Self::Borrowed(text) => Str::Shared(Arc::new(text.into())),
             Self::Owned(text) => Str::Owned(text),
             Self::Shared(text) => Str::Shared(text),
         }
@@ -30,7 +32,7 @@ impl<'a> Str<'a> {
     pub fn into_cow(self) -> Cow<'a, str> {
         match self {
             Self::Borrowed(text) => text.into(),
-            Self::Owned(text) => text.into(),
+            Self::Owned(text) => text.into_string().into(),
             Self::Shared(text) => Arc::unwrap_or_clone(text).into(),
         }
     }
@@ -63,7 +65,11 @@ impl<'a> From<&'a String> for Str<'a> {
 
 impl From<String> for Str<'_> {
     fn from(text: String) -> Self {
-        if text.len() < SHARED_FROM_BYTES { Self::Owned(text) } else { Self::Shared(Arc::new(text)) }
+        if text.len() < SHARED_FROM_BYTES {
+            Self::Owned(CompactString::from_string_buffer(text))
+        } else {
+            Self::Shared(Arc::new(text))
+        }
     }
 }
 

@@ -69,7 +69,7 @@ impl Member {
     fn eval(&self, scope: &Scope<'_>) -> Result<Option<CompactString>, EvalError> {
         Ok(match self {
             Self::None => Some(CompactString::default()),
-            Self::Template(template) => Some(template.render(scope)?.as_str().into()),
+            Self::Template(template) => Some(template.render(scope)?),
             Self::Expression(expr) => {
                 Some(expr.eval(scope)?).filter(|member| !member.is_null()).map(|member| member.into_text().into())
             }
@@ -164,7 +164,7 @@ impl WriteRule {
         if name.starts_with(RESERVED) {
             return Err(EvalError::Other(format!("names under `{RESERVED}` are reserved")));
         }
-        let target = Target { kind: self.kind, name: name.as_str().into(), part: member };
+        let target = Target { kind: self.kind, name, part: member };
         Ok(Some(Wanted { target, arguments: None, ttl: self.ttl, is_shared: part.is_shared }))
     }
 

@@ -105,6 +105,7 @@ pub fn decode_job(number: u64, entry: Bytes, rules: &Rules) -> Result<Job, Damag
             call: trigger.call.into(),
             input: digest(trigger.input),
             changed_ms: time(trigger.changed_ms),
+            unserved_ms: time(trigger.unserved_ms),
             basis,
         })
     };

@@ -102,7 +102,9 @@ pub(in crate::state) fn encode_job(job: &Job, keeps_previous: bool) -> Bytes {
     // What the job's own record gives need not be stored.
     let is_own = |basis: &Record| std::ptr::eq(basis, &*job.record);
     let triggers = job.calls.triggers.iter().filter(|trigger| {
-        trigger.changed_ms != job.accepted_ms || trigger.basis.as_ref().is_some_and(|(basis, _)| !is_own(basis))
+        trigger.changed_ms != job.accepted_ms
+            || trigger.unserved_ms > job.queued_ms
+            || trigger.basis.as_ref().is_some_and(|(basis, _)| !is_own(basis))
     });
     let (action, cause) = match &job.action {
         Action::Update => (0, ""),
@@ -129,6 +131,7 @@ pub(in crate::state) fn encode_job(job: &Job, keeps_previous: bool) -> Bytes {
                 call: trigger.call.to_string(),
                 input: digest(trigger.input),
                 changed_ms: trigger.changed_ms,
+                unserved_ms: trigger.unserved_ms,
                 basis: trigger.basis.as_ref().map(|(basis, _)| record(basis)),
                 previous: trigger.basis.as_ref().and_then(|(_, before)| previous(before)),
             })

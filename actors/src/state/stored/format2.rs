@@ -308,6 +308,8 @@ pub struct Trigger {
     pub basis: Option<Record>,
     #[prost(message, optional, tag = "5")]
     pub previous: Option<Record>,
+    #[prost(int64, tag = "6")]
+    pub unserved_ms: i64,
 }
 
 #[derive(Message)]

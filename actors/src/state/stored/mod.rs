@@ -98,6 +98,7 @@ impl KeyState {
             let bases = bases.flat_map(|(basis, previous)| [Some(basis), previous.as_mut()]).flatten();
             bases.chain([&mut job.record]).chain(&mut job.previous).for_each(|record| index_record(record, rules));
             job.calls.rounds = 0;
+            job.calls.are_own = false;
         }
         (self.ahead, self.followed) = (None, None);
     }

@@ -7,7 +7,7 @@ use crate::flow::health::{History, Judgement};
 use crate::rules::input::{Delivery, Kind, Screening};
 use crate::rules::spec::Emit;
 use crate::state::effects::{Admission, Arrival, Outcome, Receipt, Settled};
-use crate::state::job::{Action, Job, Trigger};
+use crate::state::job::{Action, Attempt, Job, Status, Trigger};
 use crate::state::order::Recency;
 use crate::state::stored::index_record;
 
@@ -18,8 +18,10 @@ impl Transition<'_> {
         let accepted = &self.state.accepted;
         let again = delivery != Delivery::Stream;
         let recency = accepted.marks.recency(&origin, again, now_ms * 1000);
+        // A record that was published before an erasure, but read after it, stands.
+        let stands = recency == Recency::Latest && accepted.latest.is_some();
         let is_erased = self.state.erasure.as_ref().is_some_and(|erasure| {
-            erasure.marks.covers(&origin) || (again && origin.timestamp_us < erasure.at_ms * 1000)
+            erasure.marks.covers(&origin) || (again && !stands && origin.timestamp_us < erasure.at_ms * 1000)
         });
 
         index_record(&mut record, self.rules);
@@ -257,6 +259,7 @@ impl Transition<'_> {
         new.refreshes |= old.refreshes;
         new.calls.attempts = std::mem::take(&mut old.calls.attempts);
         new.calls.running = old.calls.running;
+        new.calls.are_own = false;
         // An attempt that goes on must keep its request, since it keeps its `Idempotency-Key`.
         if old.action == Action::Update && new.action == Action::Update {
             new.calls.triggers = self.triggers(old, new);
@@ -282,6 +285,7 @@ impl Transition<'_> {
                 call: call.name.as_str().into(),
                 input,
                 changed_ms: job.accepted_ms,
+                unserved_ms: 0,
                 basis: call.has_watch().then(|| (job.record.clone(), job.previous.clone())),
             })
         };
@@ -291,7 +295,10 @@ impl Transition<'_> {
             let (before, after) = (latest(old, call), latest(new, call));
             let is_changed = before.input != after.input || crate::rules::any_of(&call.after, changed);
             changed |= u64::from(is_changed) << index;
-            triggers.push(if is_changed { after } else { before });
+            let is_open = |attempt: &Attempt| attempt.call == index && !matches!(attempt.status, Status::Answered(..));
+            let is_served = old.calls.are_own && !new.calls.attempts.iter().any(is_open);
+            let unserved_ms = if is_served { new.queued_ms } else { before.unserved_ms };
+            triggers.push(if is_changed { Trigger { unserved_ms, ..after } } else { before });
         }
         triggers
     }

@@ -29,6 +29,7 @@ impl Transition<'_> {
         job.calls.stop(&mut self.effects.cancel, |attempt| !is_needed(attempt));
         job.calls.attempts.retain(is_needed);
         self.add_attempts(job, &needs.requests);
+        job.calls.are_own = true;
 
         let is_abandoned = job.number < self.state.queue.abandoned_below;
         if is_abandoned || job.calls.rounds > self.rules.calls.len() + SPARE_ROUNDS {
@@ -89,11 +90,17 @@ impl Transition<'_> {
 
     /// A key's values change together, so none of a record's calls starts before all their inputs have rested.
     fn debounce(&self, job: &Job, needs: &[Need]) -> Option<Wait> {
-        let rested = needs.iter().filter(|_| job.delivery == Delivery::Stream && !job.refreshes).filter_map(|need| {
-            let call = &self.rules.calls[need.call];
-            let debounce_ms = call.debounce?.as_millis() as i64;
-            let changed_ms = job.calls.trigger(&call.name).map_or(job.accepted_ms, |trigger| trigger.changed_ms);
-            Some(((changed_ms + debounce_ms).min(job.queued_ms + MAX_DEBOUNCES * debounce_ms), call))
+        let debounced =
+            needs.iter().filter(|_| job.delivery == Delivery::Stream && !job.refreshes).filter_map(|need| {
+                let call = &self.rules.calls[need.call];
+                Some((call, call.debounce?.as_millis() as i64, job.calls.trigger(&call.name)))
+            });
+        // The time that the key has spent waiting for other calls does not count towards the limit.
+        let unserved_ms =
+            debounced.clone().map(|(.., trigger)| trigger.map_or(0, |trigger| trigger.unserved_ms)).min()?;
+        let rested = debounced.map(|(call, debounce_ms, trigger)| {
+            let changed_ms = trigger.map_or(job.accepted_ms, |trigger| trigger.changed_ms);
+            ((changed_ms + debounce_ms).min(unserved_ms.max(job.queued_ms) + MAX_DEBOUNCES * debounce_ms), call)
         });
         let (due_ms, call) =
             rested.max_by_key(|(due_ms, _)| *due_ms).filter(|(due_ms, _)| *due_ms > self.context.now_ms)?;

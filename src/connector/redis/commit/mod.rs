@@ -2,6 +2,7 @@
 
 mod call;
 mod plan;
+mod repeats;
 mod writes;
 
 use std::collections::HashMap;
@@ -55,6 +56,9 @@ struct Split<'a> {
 
 impl<'a> Commit<'a> {
     pub async fn run(self) -> PortResult<Committed> {
+        if self.store_repeats().await? {
+            return Ok(Committed::Applied { dead_letters: None });
+        }
         let has_parts = self.parts().any(|part| part.state.is_some() || !part.writes.is_empty());
         let outcome = if self.link.is_sharded() && has_parts {
             self.run_in_stages().await?
