@@ -124,9 +124,10 @@ impl<'a> Derivation<'a> {
             let saved = body.result(&call.name);
             if any_of(&call.after, open) {
                 // An answer that the job has inherited may still match, once the calls before this one have theirs.
-                let answered =
-                    |attempt: &&Attempt| attempt.call == index && matches!(attempt.status, Status::Answered(..));
-                self.needs.inputs.extend(self.job.calls.attempts.iter().filter(answered).map(|attempt| attempt.input));
+                let is_paid = |attempt: &&Attempt| {
+                    attempt.call == index && matches!(attempt.status, Status::Answered(..) | Status::Running(_))
+                };
+                self.needs.inputs.extend(self.job.calls.attempts.iter().filter(is_paid).map(|attempt| attempt.input));
                 open |= bit;
                 continue;
             }

@@ -183,6 +183,16 @@ impl Calls {
         }
     }
 
+    /// Adds the attempts of a job that is replaced to those that this one has made ahead of its turn.
+    pub fn take_over(&mut self, old: &mut Self, cancelled: &mut Vec<CallId>) {
+        self.stop(cancelled, |own| old.find(own.input).is_some());
+        self.attempts.retain(|own| old.find(own.input).is_none());
+        self.attempts.append(&mut old.attempts);
+        self.attempts.sort_unstable_by_key(|attempt| attempt.input);
+        self.running += old.running;
+        self.are_own = false;
+    }
+
     fn has_failed(&self) -> bool {
         self.attempts.iter().any(|attempt| match attempt.status {
             Status::Answered(..) => false,

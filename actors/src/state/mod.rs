@@ -58,6 +58,8 @@ pub struct KeyState {
     withdraw_at_ms: Option<i64>,
     /// For overlapping calls: the number of the next job to look at, and each call's input after the jobs before it.
     ahead: Option<(u64, Vec<Option<u128>>)>,
+    /// Jobs behind the first may have calls under way, even if the present rules would make none.
+    has_looked_ahead: bool,
     /// The writes that the store has refused, with its reason, and the first job number that may try them again.
     refused: (Vec<(Write, String)>, u64),
     /// The fingerprint of the record that the immediate writes follow.

@@ -125,8 +125,9 @@ impl<'a> Account<'a> {
     /// `max_age` may renew a result in the second half of its life.
     fn is_renewal(&self, request: &Request) -> bool {
         let Some(max_age) = self.subject.job.max_age.filter(|_| request.call == Call::A) else { return false };
-        let stored = self.trail.at(request.at).view.a.map(|stamp| stamp.answered);
-        let last = self.booked.iter().rfind(|it| it.n <= request.n && it.input == request.input);
+        let stamp = self.trail.at(request.at).view.a;
+        let (stored, since) = (stamp.map(|stamp| stamp.answered), stamp.map(|stamp| stamp.n));
+        let last = self.booked.iter().rfind(|it| (since..=request.n).contains(&it.n) && it.input == request.input);
         let newest = last.map(|last| last.at).max(stored);
         let has_lost_work =
             |since| self.subject.history.troubles.iter().any(|it| it.loses_work() && it.overlaps(since..request.at));

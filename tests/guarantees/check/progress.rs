@@ -24,6 +24,8 @@ pub fn check(subject: &Subject, trail: &Trail) -> Checked {
         let needed: Vec<_> = Call::ALL.into_iter().filter(is_needed).collect();
         let in_the_way = needed.iter().flat_map(|call| obstacles[*call as usize].iter().cloned());
         due = match (subject.job.coalesce, step.fields()) {
+            // A later record from another partition may get there first, and make it late.
+            (true, None) if at < subject.key.last_move => continue,
             // A clear or a tombstone acts at once.
             (true, None) => accepted,
             // It waits for one record whose calls have begun, however many came in between.

@@ -84,6 +84,7 @@ fn check_row(subject: &Subject, emit: Emit, row: &Row) -> Checked<usize> {
         || subject.job.coalesce
         || subject.job.repeats_may_change()
         || subject.has_uncertain_past(at)
+        || (subject.job.previous && at > 1 && subject.has_uncertain_past(at - 1))
         || subject.may_be_renewed(row.at);
     Guarantee::Sinks.require(emit == Emit::All || may_be_change, || format!("{row:?} is no change"))?;
     Ok(at)

@@ -154,8 +154,9 @@ pub fn check_end(subject: &Subject, trail: &Trail) -> Checked {
         let shows = match operation.kind {
             OperationKind::Refresh(key) if key == subject.number => {
                 // A refresh concerns the stored record. It has nothing to do if there is none.
-                trail.at(operation.asked).view.a.is_none()
-                    || view.a.is_none_or(|stamp| stamp.answered > operation.asked)
+                // A newer record that was pending keeps the answer that it had.
+                let stamps = trail.at(operation.asked).view.a.zip(view.a);
+                stamps.is_none_or(|(old, last)| last.answered > operation.asked || last.n > old.n)
             }
             OperationKind::Redrive => view.a.is_some() || subject.history.mended.is_none_or(|at| at > operation.asked),
             // A backfill leaves a key alone whose values have expired, and only one of this job's has a `ttl`.

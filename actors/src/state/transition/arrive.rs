@@ -252,14 +252,12 @@ impl Transition<'_> {
         true
     }
 
-    fn inherit(&self, old: &mut Job, new: &mut Job) {
+    fn inherit(&mut self, old: &mut Job, new: &mut Job) {
         new.admission.ids.insert_many(0, old.admission.ids.drain(..));
         new.rewrites |= old.rewrites;
         new.backfills |= old.backfills;
         new.refreshes |= old.refreshes;
-        new.calls.attempts = std::mem::take(&mut old.calls.attempts);
-        new.calls.running = old.calls.running;
-        new.calls.are_own = false;
+        new.calls.take_over(&mut old.calls, &mut self.effects.cancel);
         // An attempt that goes on must keep its request, since it keeps its `Idempotency-Key`.
         if old.action == Action::Update && new.action == Action::Update {
             new.calls.triggers = self.triggers(old, new);

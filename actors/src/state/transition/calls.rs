@@ -125,6 +125,9 @@ impl Transition<'_> {
                 Some(Cause::Outage) => retries.held_until_ms,
                 _ => retries.next_try_ms(conditions.recovered_ms(circuit)),
             });
+            // Or a request that hangs could take each probe's turn at the moment when its last one times out.
+            let may_probe =
+                job.calls.running == 0 && retries.is_none_or(|retries| retries.failed_ms < self.context.now_ms);
             let (cause, due_ms) = match (obstacle, retries) {
                 _ if due_ms > self.context.now_ms => (Cause::Retry, due_ms),
                 (None, _) => {
@@ -132,7 +135,7 @@ impl Transition<'_> {
                     continue;
                 }
                 (Some(Cause::Limit), _) => (Cause::Limit, due_ms.max(job.queued_ms)),
-                (Some(_), _) if job.calls.running == 0 && conditions.take_probe(circuit, retries.is_some()) => {
+                (Some(_), _) if may_probe && conditions.take_probe(circuit, retries.is_some()) => {
                     self.send(job, need, true);
                     continue;
                 }
@@ -254,7 +257,7 @@ impl Transition<'_> {
             self.state.queue.put(job);
             number += 1;
         }
-        self.state.ahead = Some((number, inputs));
+        (self.state.ahead, self.state.has_looked_ahead) = (Some((number, inputs)), true);
     }
 
     /// The overlapping requests of a job whose calls last had `inputs`, which it moves on.

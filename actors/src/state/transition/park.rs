@@ -130,7 +130,7 @@ impl Transition<'_> {
         let queue = &self.state.queue;
         queue.front().is_some_and(|front| front.calls.running == 0)
             && !queue.has_unparked()
-            && (self.state.ahead.is_none() || !queue.has_running_calls())
+            && !(self.state.has_looked_ahead && queue.has_running_calls())
             && self.context.conditions.parking() != Parking::Never
     }
 
