@@ -329,3 +329,13 @@ async fn vectors_are_kept_exactly_with_their_attributes_or_refused_where_the_ser
         assert_eq!(redis.query::<Option<String>>(&["VGETATTR", "v", "a"]).unwrap_or_default(), attributes);
     }
 }
+
+#[tokio::test]
+async fn a_head_that_someone_overwrote_keeps_no_other_key_from_loading() {
+    let redis = Redis::start();
+    let store = open(&at(redis.port));
+    commit(&store, &red(0, 10)).await;
+    redis.run(&["SET", "sluicebox:t:key:{blue}", "x"]);
+    let heads = load(&store, &["blue", "red"]).await.into_iter().map(|state| state.head.unwrap());
+    assert_eq!(Vec::from_iter(heads), ["", "red@10"]);
+}

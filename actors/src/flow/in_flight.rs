@@ -31,7 +31,7 @@ pub struct InFlight {
     skipped: BTreeMap<Partition, Vec<Range<Offset>>>,
 }
 
-/// A snapshot of the finished record ids. Eviction uses it to tell whether a checkpoint covers a key.
+/// A snapshot of the finished sequence numbers. Eviction uses it to tell whether a checkpoint covers a key.
 #[derive(Debug)]
 pub struct Finished {
     below: u64,

@@ -15,7 +15,7 @@ use crate::state::Wait;
 use crate::state::effects::{Admission, Arrival, Event, Outcome, Receipt, Settled};
 
 impl Session {
-    /// A record's results count from its admission, since nothing can hold them back later.
+    /// Expected replies count from admission, since nothing can hold them back later.
     #[inline]
     pub fn has_budget(&self) -> bool {
         let (limits, records, memory) = (&self.services.settings.limits, self.in_flight.records(), &self.shared.memory);
@@ -124,7 +124,7 @@ impl Session {
         }
     }
 
-    /// Stamps a message with its log. `None` if an earlier owner has finished it.
+    /// Sets the message's `origin.log`, and tells whether it is a replay. `None` if it is finished already, or not ours.
     #[inline]
     fn receive(&mut self, message: &mut Message) -> Option<Delivery> {
         let (position, matters_below) = self.inherited.get(&message.partition)?;
@@ -149,7 +149,7 @@ impl Session {
         }
     }
 
-    /// Ingest drops a record that cannot change anything, without waking its key's actor.
+    /// Keeps a repeat, sends anything else to its key, or stalls if there is no room for an actor.
     #[inline]
     fn route(&mut self, key: KeyName, input: Input) {
         let (message, size_bytes) = (&input.record.message, input.record.size_bytes());
@@ -269,7 +269,7 @@ impl Session {
     }
 
     /// Takes back places in the budget, and counts outcomes.
-    pub fn finish(&mut self, activity: &[(KeyName, bool)], receipts: &[Receipt]) {
+    pub fn take_receipts(&mut self, activity: &[(KeyName, bool)], receipts: &[Receipt]) {
         for (key, is_busy) in activity {
             self.routes.set_busy(key, *is_busy, self.in_flight.pass(None));
         }
@@ -294,7 +294,7 @@ impl Session {
         let now = self.in_flight.pass(None);
         let (settled, followers) = self.routes.release(key, entry.sequence, now, receipt.settled != Settled::No);
         if let Some(signature) = settled {
-            self.repeats.settle(signature, receipt.settled == Settled::ForGood);
+            self.repeats.settle(signature, receipt.settled == Settled::WithoutActor);
         }
         if !followers.is_empty() {
             self.settle_followers(&key.clone(), followers);

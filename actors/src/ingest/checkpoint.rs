@@ -47,7 +47,7 @@ impl Session {
         }
     }
 
-    /// The key settled in this session, so whichever of this session's versions it holds, only its record is old.
+    /// Only this session can have written the key since it settled, so any of the session's versions will do.
     fn commit_of_repeat(&self, key: KeyName, message: Message, now_ms: i64) -> Commit {
         let (rules, versions) = (&self.ruleset.rules, &self.shared.versions);
         let (head, entry) = save_repeat(rules, &key, message, now_ms);
@@ -102,7 +102,7 @@ impl Session {
         self.positions = positions;
         let Some((durable, parked_bytes)) = self.checkpoint.take() else { return };
         self.tombstones.forget(&durable);
-        // Until the Scheduler has read the true figure.
+        // An estimate, until the Scheduler reads the pending bytes from Redis.
         let pending = &self.services.pending;
         pending.stored.add(parked_bytes);
         pending.unsaved.subtract(parked_bytes.min(pending.unsaved.get()));
@@ -119,7 +119,7 @@ impl Session {
         let repeats = &mut self.repeats;
         let may_go = |key: &KeyName| {
             let key = hash(key);
-            // Where only its actor can store a key's repeats, it stays for one that is kept, and is unsettled otherwise.
+            // A key whose repeats need its actor stays while one is kept. Otherwise it is forgotten as settled, and may go.
             !repeats.needs_actor(key) || (repeats.newest(key).is_none() && repeats.unsettle(key).is_none())
         };
         // If that does not make room, another checkpoint may.

@@ -12,7 +12,7 @@ use crate::rules::input::Delivery;
 use crate::state::effects::{Admission, Event};
 
 impl Session {
-    /// For a key that has given back a place in the budget.
+    /// Keeps each follower as a repeat if the key has settled on it, and otherwise sends it to the key.
     pub(super) fn settle_followers(&mut self, key: &KeyName, followers: Vec<Follower>) {
         for follower in followers {
             if let Some(kept) = self.keep(key, follower.signature, follower.message.size_bytes()) {

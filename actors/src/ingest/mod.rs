@@ -334,7 +334,7 @@ impl Handler<CommitAck> for Ingest {
             return self.start_over(why, ctx);
         }
         ack.rejected.into_iter().for_each(|key| session.roll_back(key));
-        session.finish(&ack.activity, &ack.receipts);
+        session.take_receipts(&ack.activity, &ack.receipts);
         self.reporting.add_freshness(ack.freshness);
         if let Some(dead_letters) = ack.dead_letters {
             self.services.snapshot.lock().status.dead_letters = dead_letters;

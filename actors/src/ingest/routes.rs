@@ -83,8 +83,10 @@ impl Routes {
         let shard = fewest.filter(|_| spreads).unwrap_or_default();
         let address = Address { shard: shard as u32, slot: self.shards[shard].slots.insert(()) as u32 };
         self.shards[shard].push(address.slot, KeyCommand::Assign(key.clone()));
-        self.directory
-            .insert(key.clone(), Route { address, last: 0, held: 0, is_busy: false, run: None, followers: Vec::new() });
+        self.directory.insert(
+            key.clone(),
+            Route { address, last: 0, held: 0, is_busy: false, streak: None, followers: Vec::new() },
+        );
         self.keys += 1;
     }
 
@@ -92,7 +94,7 @@ impl Routes {
     #[inline]
     pub fn deliver(&mut self, key: &KeyName, sequence: u64, signature: Option<Signature>, command: KeyCommand) {
         let Some(mut route) = self.directory.get_mut(key) else { return };
-        route.run = signature.map(|signature| match route.run {
+        route.streak = signature.map(|signature| match route.streak {
             Some((last, since)) if signature.repeats(&last) => (signature, since),
             _ => (signature, sequence),
         });
@@ -104,7 +106,8 @@ impl Routes {
     /// Whether the last thing that the key was sent is a record which `signature` repeats, and still holds its place.
     #[inline]
     pub fn is_working_on(&self, key: &KeyName, signature: &Signature) -> bool {
-        let is_repeated = |route: &Route| route.held > 0 && route.run.is_some_and(|(last, _)| signature.repeats(&last));
+        let is_repeated =
+            |route: &Route| route.held > 0 && route.streak.is_some_and(|(last, _)| signature.repeats(&last));
         self.directory.get(key).is_some_and(|route| is_repeated(&route))
     }
 
@@ -150,7 +153,7 @@ impl Routes {
         let Some(mut route) = self.directory.get_mut(key) else { return (None, Vec::new()) };
         route.held -= 1;
         route.last = now;
-        let settled = route.run.take_if(|(_, since)| has_settled && *since <= sequence).map(|(last, _)| last);
+        let settled = route.streak.take_if(|(_, since)| has_settled && *since <= sequence).map(|(last, _)| last);
         (settled, if route.held == 0 || settled.is_some() { std::mem::take(&mut route.followers) } else { Vec::new() })
     }
 
@@ -177,7 +180,7 @@ impl Routes {
 
     /// Ends every run, for new rules.
     pub fn end_runs(&mut self) {
-        self.directory.iter_mut().for_each(|mut route| route.run = None);
+        self.directory.iter_mut().for_each(|mut route| route.streak = None);
     }
 
     /// Reaches every shard after all records so far.

@@ -18,7 +18,7 @@ pub struct Address {
 
 pub struct Route {
     pub address: Address,
-    /// The sequence number of the last thing that the key was sent.
+    /// The sequence number that a checkpoint must cover before the key may be evicted.
     pub last: u64,
     /// How many places in the budget it holds.
     pub held: u32,
@@ -26,7 +26,7 @@ pub struct Route {
     pub is_busy: bool,
     /// The last of its latest records, while they all have one fingerprint, and the sequence number of the first. Once
     /// the key has settled on one of them, the later ones can only be unchanged.
-    pub run: Option<(Signature, u64)>,
+    pub streak: Option<(Signature, u64)>,
     /// Oldest first.
     pub followers: Vec<Follower>,
 }

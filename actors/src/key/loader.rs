@@ -86,7 +86,7 @@ pub(super) async fn serve(context: Rc<ShardContext>) {
             context.loads.borrow_mut().is_served = false;
             return;
         }
-        // The keys weigh what they were sent before more is loaded.
+        // Lets the keys count their new states in `Memory` before the next load looks for room.
         tokio::task::yield_now().await;
     }
 }

@@ -142,8 +142,11 @@ impl Key {
 
     #[inline]
     fn carry_out(&mut self, effects: Effects) {
-        let Effects { start, mut cancel, commit, receipts, timer_ms, is_busy, parked_bytes, avoided, .. } = effects;
+        let Effects {
+            start, mut cancel, commit, receipts, timer_ms, is_busy, parked_bytes, avoided, kept_items, ..
+        } = effects;
         let services = &self.context.shared.services;
+        kept_items.into_iter().for_each(|(call, items)| self.ruleset.count_avoided(items, 1 << call, 0));
         avoided.into_iter().for_each(|(reused, ruled_out)| self.ruleset.count_avoided(1, reused, ruled_out));
         if effects.is_tied {
             services.metrics.ties.inc();

@@ -110,7 +110,10 @@ impl CircuitBreaker {
 
     pub fn failed(&self, history: History, fault: Fault, cause: &str, now_us: i64) -> Judgement {
         let mut state = self.state.lock();
-        state.last_error = Some(cause.into());
+        // One record's refusal does not explain an outage.
+        if fault != Fault::Permanent || state.health.condition() != Condition::Down {
+            state.last_error = Some(cause.into());
+        }
         let judgement = state.health.failed(history, fault, now_us);
         self.has_failed.store(true, Ordering::Relaxed);
         self.is_open.store(state.health.condition() != Condition::Up, Ordering::SeqCst);

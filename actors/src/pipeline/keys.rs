@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::{Error, Pipeline};
 use crate::port::{IndexRange, KeyName};
 use crate::state::KeyState;
-use crate::state::index::{EntryKind, Group, parse_member};
+use crate::state::index::{EntryKind, FAILED_GROUP, Group, parse_member};
 use crate::status::explain::position;
 use crate::status::view::RecordPosition;
 
@@ -89,7 +89,7 @@ impl Pipeline {
                     && filter.call.is_none_or(|call| call == lane.call)
                     && filter.cause.is_none_or(|cause| cause == lane.cause.as_str())
             }
-            _ => false,
+            _ => name == FAILED_GROUP && filter.cause == Some(FAILED_GROUP),
         };
         let groups = store.summary().await?.groups.into_iter().filter(|group| is_wanted(&group.name));
         let mut ranges: Vec<_> = groups.map(|group| IndexRange::group(&group.name, KEYS_PER_READ)).collect();

@@ -17,7 +17,7 @@ use crate::port::{
 use crate::rules::Rules;
 use crate::services::Services;
 use crate::state::KeyState;
-use crate::state::index::{Cause, EntryKind, Group, Lane, parse_member};
+use crate::state::index::{Cause, EntryKind, FAILED_GROUP, Group, Lane, parse_member};
 use crate::status::view::{BackfillState, BackfillView};
 
 const LISTED_AHEAD: u64 = 20_000;
@@ -35,6 +35,8 @@ pub struct Backfill {
     /// The keys that the count found, and those that the listing has passed.
     keys: u64,
     listed: u64,
+    /// Counted when it ends.
+    failed: u64,
     /// Where the count or the listing goes on. `None` once the listing has ended.
     cursor: Option<String>,
 }
@@ -42,7 +44,7 @@ pub struct Backfill {
 impl Backfill {
     pub fn new(rules_version: u64, now: DateTime<Utc>) -> Self {
         let (state, cursor) = (BackfillState::Counting, Some(String::new()));
-        Self { state, started_at: now, ended_at: None, rules_version, keys: 0, listed: 0, cursor }
+        Self { state, started_at: now, ended_at: None, rules_version, keys: 0, listed: 0, failed: 0, cursor }
     }
 
     pub fn is_under_way(&self) -> bool {
@@ -50,7 +52,8 @@ impl Backfill {
     }
 
     pub fn end(&mut self, state: BackfillState, summary: &Summary, now: DateTime<Utc>) {
-        self.listed = self.view(summary).done;
+        let view = self.view(summary);
+        (self.listed, self.failed) = (view.done, view.failed);
         (self.state, self.ended_at) = (state, Some(now));
     }
 
@@ -59,7 +62,17 @@ impl Backfill {
         let left =
             if self.is_under_way() { count(summary, Cause::Backfill) + count(summary, Cause::Background) } else { 0 };
         let keys = if state == BackfillState::Done { self.listed } else { self.keys.max(self.listed) };
-        BackfillView { state, started_at, ended_at, rules_version, keys, done: self.listed.saturating_sub(left) }
+        let failures = summary.groups.iter().filter(|group| group.name == FAILED_GROUP);
+        let failed = if self.is_under_way() { failures.map(|group| group.count).sum() } else { self.failed };
+        BackfillView {
+            state,
+            started_at,
+            ended_at,
+            rules_version,
+            keys,
+            done: self.listed.saturating_sub(left),
+            failed,
+        }
     }
 
     /// The latest backfill, with its version in the store.
@@ -162,7 +175,13 @@ impl Lister {
             }
             None if queued + count(summary, Cause::Background) == 0 => {
                 backfill.end(BackfillState::Done, summary, services.clock.now());
-                tracing::info!("the backfill is done, after {} keys", backfill.listed);
+                match (backfill.listed, backfill.failed) {
+                    (keys, 0) => tracing::info!("the backfill is done, after {keys} keys"),
+                    (keys, failed) => tracing::warn!(
+                        "the backfill is done, but failed for {failed} of {keys} keys, which keep their old values \
+                        (/keys?cause=failed lists them)"
+                    ),
+                }
             }
             _ => return Ok(false),
         }

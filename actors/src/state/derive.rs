@@ -72,6 +72,8 @@ pub(super) struct Derived {
     pub reused: u64,
     pub ruled_out: u64,
     pub failed: u64,
+    /// Calls that were made for some items, each with the number of those that kept their result.
+    pub kept_items: Vec<(usize, u64)>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -149,7 +151,12 @@ impl<'a> Derivation<'a> {
                     derived.reused |= bit;
                     Some(SavedResult { in_use: true, ..saved.clone() })
                 }
-                Some(Ok(Resolution::New(new))) => Some(derived.take_in(call, new, saved)),
+                Some(Ok(Resolution::New(new))) => {
+                    let items = new.items.iter().flat_map(|items| items.iter());
+                    let kept = items.filter(|item| self.job.calls.find(item.input).is_none()).count();
+                    derived.kept_items.extend((kept > 0).then_some((index, kept as u64)));
+                    Some(derived.take_in(call, new, saved))
+                }
                 Some(Err(cause)) => {
                     derived.fail(call, bit, Failure::of_expression(cause));
                     None
@@ -301,8 +308,9 @@ impl<'a> Derivation<'a> {
         scope: &Scope<'_>,
     ) -> Result<Option<Answers>, String> {
         let (call, job) = (&*self.rules.calls[index], self.job);
-        let saved_items = saved
-            .iter()
+        let set_aside = self.body.late_results.iter().filter(|result| job.backfills && result.name == call.name);
+        let saved_items = set_aside
+            .chain(saved)
             .filter(|_| call.for_each.is_some())
             .flat_map(|saved| saved.items.iter().flat_map(|items| items.iter()));
         let kept: HashMap<u128, &SavedItem, foldhash::fast::FixedState> =

@@ -162,7 +162,7 @@ pub enum Settled {
     /// Only the key's actor can store such a repeat.
     WhileLive,
     /// A repeat can be stored without loading the key.
-    ForGood,
+    WithoutActor,
 }
 
 impl Receipt {
@@ -200,6 +200,8 @@ pub struct Effects {
     pub parked_bytes: usize,
     /// For each finished record, a bit for each call whose saved result it used, and for each that `when` ruled out.
     pub avoided: SmallVec<[(u64, u64); 1]>,
+    /// Calls that were made for some items, each with the number of those that kept their result.
+    pub kept_items: Vec<(usize, u64)>,
     /// A record had the timestamp of its key's latest, in another partition.
     pub is_tied: bool,
     /// A record got through all its expressions.

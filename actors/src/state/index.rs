@@ -7,6 +7,7 @@
 //! | `due:PARTITION:CAUSE:CALL` | when the key is due, in Unix milliseconds | a key that waits, for the Scheduler |
 //! | `since:PARTITION` | the time of its oldest pending change | a key that is stale |
 //! | `size` | its pending bytes, largest first | the same |
+//! | `failed` | the time of the failure | a key whose latest refresh, renewal or backfill failed |
 //! | `~HASH` | the partition of its newest record | a key whose newest record has the message key with this hash |
 //!
 //! The index only points: a key's state is the truth, and a key that is woken for nothing mends its entry.
@@ -21,6 +22,7 @@ use crate::rules::message::{KeyName, Partition};
 /// The largest number that an order's 13 digits hold.
 const MAX_ORDER: u64 = 9_999_999_999_999;
 pub const SIZE_GROUP: &str = "size";
+pub const FAILED_GROUP: &str = "failed";
 /// Groups that start with this are too many to list.
 pub const UNLISTED: char = '~';
 
@@ -43,11 +45,12 @@ pub enum EntryKind {
     Expiry,
     Backfill,
     MessageKey,
+    Failed,
 }
 
 impl IndexEntry {
     pub fn new(kind: EntryKind, key: &KeyName, members: Vec<String>) -> Self {
-        let letter = ['p', 'r', 'x', 'b', 'm'][kind as usize];
+        let letter = ['p', 'r', 'x', 'b', 'm', 'f'][kind as usize];
         Self { id: format!("{letter}{key}"), members, ..Self::default() }
     }
 
@@ -60,6 +63,12 @@ impl IndexEntry {
     pub fn message_key(key: &KeyName, message_key: &[u8], partition: Partition, until_ms: Option<i64>) -> Self {
         let members = vec![member(&message_key_group(message_key), partition.0.into(), key)];
         Self { until_ms, ..Self::new(EntryKind::MessageKey, key, members) }
+    }
+
+    /// The entry of a key whose latest refresh, renewal or backfill failed. Without a time, its removal.
+    pub fn failed(key: &KeyName, at_ms: Option<i64>, until_ms: Option<i64>) -> Self {
+        let members = Vec::from_iter(at_ms.map(|at_ms| member(&FAILED_GROUP, at_ms, key)));
+        Self { until_ms: at_ms.and(until_ms), ..Self::new(EntryKind::Failed, key, members) }
     }
 
     /// Adds what makes a pending key count as stale, and towards `limits.max_pending`.

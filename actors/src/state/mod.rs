@@ -91,7 +91,8 @@ pub struct Body {
     /// The digest of the rules, if it died of one of their expressions.
     pub failed_under: Option<u64>,
     pub results: Vec<SavedResult>,
-    /// The results of the last late record, so that a replay calls once for each change and not for each record.
+    /// The results of the last late record, so that a replay calls once for each change and not for each record. Or
+    /// those of a backfill that failed, so that the next one sends only the items that have none.
     pub late_results: Vec<SavedResult>,
     pub outputs: Vec<Output>,
     pub immediate_outputs: Vec<Output>,
@@ -129,6 +130,8 @@ struct StoredFacts {
     since_ms: i64,
     renewal: Option<Wait>,
     expiry: Option<Wait>,
+    /// It is in the index as a key whose rerun failed.
+    has_failed: bool,
     /// A hash of its indexed message key.
     message_key: Option<u64>,
 }

@@ -173,6 +173,12 @@ impl KeyState {
             *known = wanted;
         }
 
+        let failed_ms = self.body.refresh_error.as_ref().map(|(_, at_ms)| *at_ms);
+        let had_failed = std::mem::replace(&mut self.stored.has_failed, failed_ms.is_some());
+        if had_failed || failed_ms.is_some() {
+            index.push(IndexEntry::failed(key, failed_ms, ttl.map(|ttl| context.now_ms + ttl.as_millis() as i64)));
+        }
+
         let latest = self.durable.latest.as_ref().filter(|_| !key.is_keyless());
         let message_key = latest.and_then(|latest| rules.indexed_message_key(key, &latest.message));
         let wanted = message_key.map(xxh3_64);
@@ -239,7 +245,7 @@ impl KeyState {
     }
 }
 
-/// What stores an unchanged record of a key that is [settled for good](super::effects::Settled::ForGood), without its
+/// What stores an unchanged record of a key that is [settled without an actor](super::effects::Settled::WithoutActor), without its
 /// state: the head, and the index entry of its message key if it needs one.
 pub fn save_repeat(rules: &Rules, key: &KeyName, message: Message, now_ms: i64) -> (Bytes, Option<IndexEntry>) {
     let until_ms = rules.context.state_ttl.map(|ttl| now_ms + ttl.as_millis() as i64);

@@ -281,6 +281,8 @@ pub struct BackfillView {
     /// The keys that it has found. It counts them all before it begins.
     pub keys: u64,
     pub done: u64,
+    /// The keys that keep their old values, since their latest backfill, refresh or renewal failed.
+    pub failed: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, serde::Deserialize, JsonSchema)]

@@ -30,12 +30,13 @@ function describe({ keys, keys_on_old_rules, requests, is_complete }) {
 }
 
 /** @param {Backfill} backfill */
-const progress = ({ state, done, keys, started_at, rules_version }) =>
+const progress = ({ state, done, failed, keys, started_at, rules_version }) =>
   html`<p>
       <${Pill} state=${state} />
       ${state === "counting" ? `${plural(keys, "key")} so far` : `${count(done)} of ${plural(keys, "key")}`}
     </p>
     ${state === "running" && html`<progress value=${done} max=${keys || 1} aria-label="Progress"></progress>`}
+    ${failed > 0 && html`<p class="warn">It failed for ${plural(failed, "key")}. The old values stay.</p>`}
     <small class="muted">Started ${dateTime(started_at)}, under version ${rules_version}.</small>`;
 
 /** @param {{status: Status}} props */

@@ -199,6 +199,7 @@ interface Backfill {
   rules_version: number;
   keys: number;
   done: number;
+  failed: number;
 }
 
 interface Preview {

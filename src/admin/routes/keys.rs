@@ -19,7 +19,8 @@ pub struct ListQuery {
     pending: Option<Flag>,
     /// Only the pending keys that wait for this call.
     call: Option<String>,
-    /// Only the pending keys with this cause, as in `/status`.
+    /// Only the pending keys with this cause, as in `/status`. `failed` lists the keys whose latest backfill, refresh
+    /// or renewal failed.
     cause: Option<String>,
     /// The `next` of the page before.
     after: Option<String>,

@@ -48,6 +48,9 @@ pub enum Action {
         /// Only those that have a pending record
         #[arg(long)]
         pending: bool,
+        /// Only those whose latest backfill, refresh or renewal failed
+        #[arg(long, conflicts_with = "pending")]
+        failed: bool,
         /// Go on from where the page before ended
         #[arg(long)]
         after: Option<String>,
@@ -215,9 +218,10 @@ pub fn request(action: Action) -> Result<Request> {
         Action::Refresh { key } => Request::new(M::POST, of_key(&key, "/refresh"), render::receipt),
         Action::Abandon { key } => Request::new(M::POST, of_key(&key, "/abandon"), render::abandoned),
         Action::Erase { key } => Request::new(M::DELETE, of_key(&key, ""), render::receipt),
-        Action::Keys { prefix, pending, after, limit } => Request::new(M::GET, "/keys", render::keys)
+        Action::Keys { prefix, pending, failed, after, limit } => Request::new(M::GET, "/keys", render::keys)
             .query("prefix", prefix)
             .query("pending", Some(pending))
+            .query("cause", failed.then_some("failed"))
             .query("after", after)
             .query("limit", Some(limit)),
         Action::Backfill { action: None, dry_run: true } => {

@@ -62,9 +62,13 @@ pub fn backfill(reply: &str) -> Result<String> {
     let view: Value = serde_json::from_str(reply)?;
     let [done, keys, version] = ["done", "keys", "rules_version"].map(|name| cell(&view[name]));
     let watch = "`sluicebox ctl backfill status` shows its progress";
+    let failures = match view["failed"].as_u64().unwrap_or(0) {
+        0 => String::new(),
+        failed => format!(". It failed for {failed}, which keep their old values: see `sluicebox ctl keys --failed`"),
+    };
     Ok(match view["state"].as_str().context("no state")? {
         "counting" => format!("counting: {keys} keys so far, for version {version} of the rules. {watch}"),
-        state => format!("{state}: {done} of {keys} keys, for version {version} of the rules"),
+        state => format!("{state}: {done} of {keys} keys, for version {version} of the rules{failures}"),
     })
 }
 

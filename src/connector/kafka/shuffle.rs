@@ -1,7 +1,7 @@
 //! Copies a topic into an internal one that is partitioned by the pipeline's key.
 //!
 //! Offsets are committed only for records that the internal topic has acknowledged, so after a crash some are copied
-//! again. Each copy carries its original position, by which the engine knows a repeat from a new record.
+//! again. Each copy carries its original position, by which the engine knows a second copy from a new record.
 
 use std::sync::Arc;
 

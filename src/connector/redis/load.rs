@@ -51,11 +51,9 @@ impl Loader<'_> {
         let mut values = try_join_all(fetches).await?.into_iter().flatten().map(into_bytes);
         for &index in groups.iter().flatten() {
             let (Some(mut head), body) = (values.next().flatten(), values.next().flatten()) else { continue };
-            let Some(version) = head.first_chunk().map(|version| Version(u64::from_be_bytes(*version))) else {
-                let name = self.layout.state(StatePart::Head, &keys[index]);
-                return Err(self.link.unavailable(format!("{name} was not written by sluicebox")));
-            };
-            states[index] = StoredKey { version, head: Some(head.split_off(8)), body, erasure: None };
+            // One that is too short for a version comes out empty, which holds up its own key and no other.
+            let version = head.first_chunk().map_or(Version::ABSENT, |version| Version(u64::from_be_bytes(*version)));
+            states[index] = StoredKey { version, head: Some(head.split_off(head.len().min(8))), body, erasure: None };
         }
         for (index, note) in erasures {
             if let Some(state) = states.get_mut(index) {

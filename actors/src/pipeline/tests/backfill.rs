@@ -40,6 +40,44 @@ fn it_makes_only_the_changed_calls_at_the_apis_pace_and_survives_a_crash() {
 }
 
 #[test]
+fn it_names_the_keys_that_it_failed_for_and_keeps_the_items_that_were_paid_for() {
+    run(async {
+        let rules = ECHO.replace("body = 'record.value'", "for_each = 'record.value', body = 'item'");
+        let mut rig = Rig::new(&rules);
+        rig.watch(async |rig| {
+            ["good", "bad", "gone"]
+                .into_iter()
+                .zip(["[1]", "[2,13]", "[13]"])
+                .for_each(|(key, items)| rig.publish(key, items))
+        })
+        .await;
+        rig.set_rules(&rules.replace("'item'", "'-item'")).await;
+        rig.api.answer(failing(400, |body| body == "-13"));
+        let backfill = async |rig: &Rig| {
+            rig.pipeline.start_backfill().await.unwrap();
+        };
+        rig.watch(backfill).await;
+        assert_eq!(rig.pipeline.backfill().await.unwrap().failed, 2);
+
+        assert!(rig.pipeline.erase("gone").await.unwrap().done);
+        rig.restart().await;
+        let failed = PendingFilter { cause: Some("failed"), ..PendingFilter::default() };
+        assert_eq!(rig.pipeline.pending_keys(failed, "", 10).await.unwrap().keys.len(), 1);
+        rig.api.answer(echo);
+        rig.watch(backfill).await.is("", "/c -13", "bad=[-2,-13]");
+        assert_eq!(
+            (rig.pipeline.backfill().await.unwrap().failed, rig.store.summary().await.unwrap().groups.len()),
+            (0, 0)
+        );
+
+        let avoided = |rig: &Rig| rig.pipeline.ruleset().unwrap().calls[0].metrics.unchanged.get();
+        let before = avoided(&rig);
+        rig.watch(async |rig| rig.publish("bad", "[2,13,4]")).await.is("changed", "/c -4", "bad=[-2,-13,-4]");
+        assert_eq!(avoided(&rig) - before, 2);
+    });
+}
+
+#[test]
 fn it_yields_to_live_changes_and_can_be_cancelled() {
     run(async {
         let rig = under_new_rules(3000).await;

@@ -59,6 +59,7 @@ pub(super) fn state(head: Bytes, body: Option<Bytes>, rules: &Rules) -> Result<K
             renewal: head.renewal.map(wait),
             expiry: head.expiry.map(wait),
             message_key: head.message_key,
+            ..StoredFacts::default()
         },
         ..KeyState::default()
     })

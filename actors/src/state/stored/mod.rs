@@ -62,7 +62,7 @@ impl KeyState {
         erasure: Option<Bytes>,
         rules: &Rules,
     ) -> Result<Self, Damage> {
-        let state = match head.as_deref().map(<[u8]>::split_first) {
+        let mut state = match head.as_deref().map(<[u8]>::split_first) {
             None => Self::default(),
             Some(Some((&FORMAT, _))) => decode::state(head.unwrap_or_default().slice(1..), body, rules)?,
             Some(Some((1, rest))) => format1::state(rest, key, rules)?,
@@ -71,6 +71,7 @@ impl KeyState {
             }
             Some(None) => return Err(Damage("is empty".into())),
         };
+        state.stored.has_failed = state.body.refresh_error.is_some();
         Ok(Self { erasure: erasure.map(decode::erasure).transpose()?, ..state })
     }
 

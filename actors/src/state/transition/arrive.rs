@@ -225,7 +225,12 @@ impl Transition<'_> {
         if !queue.get(number + 1).is_some_and(|new| (is_update(new) || ends_rerun(new)) && !new.delivery.is_rerun()) {
             return false;
         }
+        let is_repeat = queue.get(number + 1).is_some_and(|new| is_update(new) && !new.is_news);
         let Some(old) = queue.get_mut(number) else { return false };
+        // A repeat would reuse the old result, and throw away the renewal that is being paid for.
+        if is_repeat && old.delivery == Delivery::Renewal && old.calls.running > 0 {
+            return false;
+        }
         old.calls.have_begun |= is_first && old.calls.running > 0 && self.context.conditions.have_calls_begun();
         // A rerun of the saved record is of no use once there is a newer one, in either mode.
         let may_go =

@@ -155,6 +155,7 @@ impl Transition<'_> {
     /// The verdict once every call has its result.
     fn update(&mut self, job: &Job, mut derived: Derived) -> Verdict {
         self.count_avoided(job, derived.reused, derived.ruled_out);
+        self.effects.kept_items.append(&mut derived.kept_items);
         let mut verdict = Verdict {
             failure: derived.failure.take(),
             results: Some(std::mem::take(&mut derived.results)),
@@ -284,6 +285,10 @@ impl Transition<'_> {
     fn carry_out(&mut self, mut job: Job, mut verdict: Verdict) {
         let is_rerun = job.delivery.is_rerun();
         if is_rerun && let Some(failure) = verdict.failure.take() {
+            if job.backfills && verdict.has_called {
+                let results = verdict.results.take().into_iter().flatten();
+                self.state.body.late_results = results.filter(|result| result.items.is_some()).collect();
+            }
             // A failed refresh keeps the old values, and says so.
             verdict = Verdict { refresh_error: Some(failure.cause), ..Verdict::new(Outcome::Unchanged) };
         }
@@ -355,7 +360,7 @@ impl Transition<'_> {
         if let Some(error) = verdict.refresh_error.take() {
             body.refresh_error = Some((error, self.context.now_ms));
             state.unsaved.body = true;
-        } else if is_accepted && (verdict.has_called || job.delivery.is_rerun()) {
+        } else if is_accepted && (verdict.has_called || job.delivery.is_rerun() || job.action == Action::Clear) {
             state.unsaved.body |= body.refresh_error.take().is_some();
         }
         let Some(results) = verdict.results.take() else { return Vec::new() };
@@ -374,7 +379,7 @@ impl Transition<'_> {
             || !body.results.iter().map(|old| old.in_use).eq(results.iter().map(|new| new.in_use));
         (body.results, body.settled, body.failed_under, body.rules) =
             (results, settled, failed_under, self.rules.digest);
-        if job.delivery == Delivery::Stream && !body.late_results.is_empty() {
+        if (job.delivery == Delivery::Stream || job.backfills) && !body.late_results.is_empty() {
             (body.late_results, state.unsaved.body) = (Vec::new(), true);
         }
         let Some(diff) = verdict.diff.take() else { return Vec::new() };
@@ -395,7 +400,7 @@ impl Transition<'_> {
         } else if self.rules.has_ttl() || state.accepted.marks.len() > 1 {
             Settled::WhileLive
         } else {
-            Settled::ForGood
+            Settled::WithoutActor
         }
     }
 }

@@ -4,7 +4,7 @@
 //! several times what `MSET` does, so here `WATCH` guards the fences instead.
 
 use redis::{Cmd, cmd, pipe};
-use sluicebox_actors::port::{Expected, KeyCommit, PortResult};
+use sluicebox_actors::port::{Expected, KeyCommit, PortResult, StateSwap};
 
 use super::Commit;
 use crate::connector::redis::fault::Fault;
@@ -14,7 +14,19 @@ use crate::connector::redis::layout::{FORMAT, StatePart, fence_field, push_joine
 const MIN_KEYS: usize = 64;
 
 fn is_only_a_head(commit: &KeyCommit) -> bool {
-    commit.state.as_ref().is_some_and(|state| matches!(state.expected, Expected::Since(_)) && state.ttl.is_none())
+    let Some(StateSwap {
+        expected: Expected::Since(_),
+        head: Some(_),
+        body: None,
+        queue,
+        ttl: None,
+        erasure: None,
+        ..
+    }) = &commit.state
+    else {
+        return false;
+    };
+    queue.is_empty()
         && commit.writes.is_empty()
         && commit.index.is_empty()
         && commit.letters.is_empty()
@@ -41,7 +53,8 @@ impl Commit<'_> {
         let Self { link, layout, transaction, .. } = self;
         let fields: Vec<_> = transaction.fences.iter().map(|fence| fence_field(fence.partition)).collect();
         let mut look = pipe();
-        // The empty transaction ends any earlier `WATCH`, and shows that the user may make one.
+        // The empty transaction ends any earlier `WATCH`, and fails early if the ACL forbids `MULTI`.
+        // Nothing else may use `MULTI` on this shared connection: its `EXEC` would end our `WATCH`.
         look.cmd("MULTI").ignore().cmd("EXEC").ignore().cmd("WATCH").arg(&layout.checkpoint).ignore();
         look.cmd("HMGET").arg(&layout.checkpoint).arg("format").arg(&fields);
         let (held,): (Vec<Option<String>>,) = link.pipeline(&look, 0).await?;
