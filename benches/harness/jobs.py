@@ -71,9 +71,12 @@ WITH_SECOND_API = DEFAULT_COLORS.but(
 _SQUARE = {"key": "color:{{key}}:square", "value": "calls.square.answer"}
 #: The whole reply is the call's result, and so is kept in the key's state.
 LARGE_REPLIES = colors("square", prefix="/large").but(writes=[_SQUARE])
-EMBEDDINGS = colors(
-    "square", prefix="/embedding", result="{'answer': response.body.answer, 'vector': float32le(response.body.data)}"
-).but(writes=[_SQUARE, {"key": "color:{{key}}:vector", "value": "calls.square.vector"}])
+EMBEDDINGS, TINY_EMBEDDINGS = (
+    colors(
+        "square", prefix=prefix, result="{'answer': response.body.answer, 'vector': float32le(response.body.data)}"
+    ).but(writes=[_SQUARE, {"key": "color:{{key}}:vector", "value": "calls.square.vector"}])
+    for prefix in ("/embedding", "/tiny")
+)
 
 CHUNKS = Job(
     {

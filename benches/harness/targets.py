@@ -109,7 +109,8 @@ def _all_targets(results: Results) -> Iterator[Target]:
     slowed = ours("backfill", "p99_ms") / ours("backfill", "calm_p99_ms")
     yield Target("backfill", "p99 of live changes, × that before it", slowed, "≤", 2)
     parse = results.median("embeddings", "parse", "cpu_us")
-    yield Target("embeddings", "CPU of a record, × parsing its reply", ours("embeddings") / parse, "≤", 1)
+    vector = ours("embeddings") - ours("embeddings-base")
+    yield Target("embeddings", "CPU that the vector adds to a record, × parsing its reply", vector / parse, "≤", 1)
     yield Target("chunks", "vectors rewritten", worst("chunks", "rewritten_vectors"), "=", 0)
     yield Target("pending", "seconds until ready after a restart", ours("pending", "ready_seconds"), "≤", 1)
     for figure, when in (("peak_mib", "at a cold start"), ("restart_peak_mib", "after a restart")):

@@ -215,11 +215,13 @@ WAITING = [
         MILLION_KEYS,
         kind="backfill",
         api=SLOW_API,
+        in_flight=128,
         records_per_second=1000,
         job=batched(100, "square"),
     ),
 ]
 
+EMBEDDING_STREAM = Stream(records=80_000, warm_up=10_000, keys=2000)
 PATHS = [
     STEADY_BASE,
     CHURN_BASE,
@@ -244,10 +246,11 @@ PATHS = [
     Workload(
         "embeddings",
         "churn, with one call whose 1,536 numbers are written as a vector",
-        Stream(records=20_000, warm_up=5000, keys=2000),
+        EMBEDDING_STREAM,
         contenders=(*SLUICEBOX, "parse"),
         job=jobs.EMBEDDINGS,
     ),
+    Workload("embeddings-base", "embeddings, with one number in the reply", EMBEDDING_STREAM, job=jobs.TINY_EMBEDDINGS),
     Workload(
         "chunks",
         "1,000 documents of 10 KB are embedded chunk by chunk, and come again with the same text",

@@ -6,6 +6,7 @@
 //! | `/batch/square`, `/batch/is_prime` | `{"input": [{"value": 3}]}` | `{"data": ["9"]}`, `{"data": ["True"]}` |
 //! | `/large/square` | `{"value": 3}` | `{"answer": "9", "data": "xxx..."}`, of 1 MB |
 //! | `/embedding/square` | `{"value": 3}` | `{"answer": "9", "data": [0.0123, ...]}`, with 1,536 numbers |
+//! | `/tiny/square` | `{"value": 3}` | the same with one number |
 
 use std::sync::LazyLock;
 
@@ -60,11 +61,12 @@ pub fn answer(path: &str, body: &[u8]) -> Result<(&'static str, String), StatusC
     }
     let data = match form {
         "" => return Ok((TEXT, solve(question))),
-        "/large" => &LARGE,
-        "/embedding" => &EMBEDDING,
+        "/large" => LARGE.as_str(),
+        "/embedding" => EMBEDDING.as_str(),
+        "/tiny" => "[0.5]",
         _ => return Err(StatusCode::NOT_FOUND),
     };
-    Ok((JSON, format!(r#"{{"answer":"{}","data":{}}}"#, solve(question), data.as_str())))
+    Ok((JSON, format!(r#"{{"answer":"{}","data":{data}}}"#, solve(question))))
 }
 
 fn square(Question { value }: Question) -> String {
