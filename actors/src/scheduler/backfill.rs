@@ -21,7 +21,7 @@ use crate::state::index::{Cause, EntryKind, FAILED_GROUP, Group, Lane, parse_mem
 use crate::status::view::{BackfillState, BackfillView};
 
 const LISTED_AHEAD: u64 = 20_000;
-const KEYS_PER_SCAN: usize = 1000;
+const KEYS_PER_SCAN: usize = 300;
 const BYTES_PER_LOAD: usize = 4 << 20;
 const POLL: Duration = Duration::from_millis(500);
 
@@ -159,7 +159,7 @@ impl Lister {
         };
         match backfill.cursor.take() {
             Some(cursor) if backfill.state == BackfillState::Counting => {
-                let (keys, next) = store.scan(&cursor, "", 10 * KEYS_PER_SCAN).await?;
+                let (keys, next) = store.scan(&cursor, "", 20 * KEYS_PER_SCAN).await?;
                 backfill.keys += keys.len() as u64;
                 backfill.state = if next.is_empty() { BackfillState::Running } else { BackfillState::Counting };
                 backfill.cursor = Some(next);

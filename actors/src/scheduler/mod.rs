@@ -118,7 +118,7 @@ impl Scheduler {
         };
         ctx.spawn(round.into_actor(self).map(|(gap, rounds), scheduler, ctx| {
             scheduler.rounds = Some(rounds);
-            scheduler.plan_round(if scheduler.has_news { BUSY_GAP } else { gap }, ctx);
+            scheduler.plan_round(if scheduler.has_news { gap.min(BUSY_GAP) } else { gap }, ctx);
         }));
     }
 
@@ -165,11 +165,13 @@ impl Rounds {
         }
         let is_listing = self.backfill.step(&services, &orders, &summary).await?;
         let (keys, next_ms) = self.lanes.take_due(&services, &orders, &summary, self.backfill.is_running()).await?;
+        // A backfill goes in small steps, since live changes wait behind each.
+        let is_backfilling = is_listing || (self.backfill.is_running() && !keys.is_empty());
         if !keys.is_empty() {
             let _ = self.ingest.send(Wake { session: orders.session, keys }).await;
         }
         let until_due = Duration::from_millis((next_ms - services.clock.now_ms()).max(0).unsigned_abs());
-        Ok(if is_listing { BUSY_GAP / 4 } else { until_due.clamp(BUSY_GAP, IDLE_GAP) })
+        Ok(if is_backfilling { BUSY_GAP / 8 } else { until_due.clamp(BUSY_GAP, IDLE_GAP) })
     }
 
     /// A pending record may be older than any claim, so none goes that is younger than the oldest of those.

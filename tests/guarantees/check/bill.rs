@@ -117,9 +117,11 @@ impl<'a> Account<'a> {
     /// A refusal stands for `retry_for`. After that, the next record with the same input asks again.
     fn is_refusal_over(&self, request: &Request) -> bool {
         let retry_for = self.subject.job.retry_for.unwrap_or(NEVER);
-        self.booked
-            .last()
-            .is_some_and(|last| last.fate == Fate::Refused && last.n < request.n && last.at + retry_for <= request.at)
+        let Some(last) = self.booked.last().filter(|last| last.fate == Fate::Refused && last.n < request.n) else {
+            return false;
+        };
+        // A refresh that is refused as well does not start the time again.
+        self.booked.iter().any(|it| it.fate == Fate::Refused && it.n == last.n && it.at + retry_for <= request.at)
     }
 
     /// `max_age` may renew a result in the second half of its life.
