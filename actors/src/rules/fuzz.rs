@@ -62,6 +62,28 @@ fn the_scanner_agrees_with_serde_json() {
 }
 
 #[test]
+fn the_scanner_agrees_with_serde_json_on_long_lists_of_numbers() {
+    let list = |rng: &mut fastrand::Rng| {
+        let gap = fuzz::pick(rng, &[",", ", ", ",\n    "]);
+        let numbers = Vec::from_iter((0..60).map(|_| format!("{:.*}", rng.usize(1..12), rng.f64() * 4.0 - 2.0)));
+        let mut list = format!("[{}]", numbers.join(gap));
+        for _ in 0..rng.usize(..3) {
+            let at = rng.usize(..list.len());
+            list.replace_range(
+                at..at + rng.usize(..2),
+                fuzz::pick(rng, &["", ",", ".", "-", " ", "0", "7", "]", "e-"]),
+            );
+        }
+        list
+    };
+    fuzz::run(5000, list, |list| {
+        let is_valid = serde_json::from_str::<serde::de::IgnoredAny>(list).is_ok();
+        assert_eq!(json::scan(list, |_, _| ()).is_ok(), is_valid);
+        is_valid
+    });
+}
+
+#[test]
 fn a_skim_finds_the_key_and_fingerprint_that_admission_does() {
     let rules = [None, Some("record.a"), Some("record.a.b")].map(|key| {
         let rules = "watch = ['b']\nwrites = [{ key = 'at:{{key}}', value = 'record.c' }]";

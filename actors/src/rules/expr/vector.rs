@@ -7,12 +7,6 @@ use super::operators::Number;
 use crate::rules::json;
 use crate::rules::value::Value;
 
-/// The powers of ten that a double holds exactly.
-const POWERS: [f64; 23] = [
-    1e0, 1e1, 1e2, 1e3, 1e4, 1e5, 1e6, 1e7, 1e8, 1e9, 1e10, 1e11, 1e12, 1e13, 1e14, 1e15, 1e16, 1e17, 1e18, 1e19, 1e20,
-    1e21, 1e22,
-];
-
 pub(super) fn float32le<'a>(values: &[Value<'a>]) -> Outcome<'a> {
     let floats = match &values[0] {
         Value::Json(json) if json.starts_with('[') => from_text(json),
@@ -57,45 +51,39 @@ fn any_number(text: &str) -> Option<([u8; 4], usize)> {
     Some((to_bytes(Number::parse(&text[..length])?), length))
 }
 
-/// Reads the usual number of an embedding, such as `-0.0123`, with one division. `None` for any other.
+/// Reads the usual number of an embedding, such as `-0.0123`, eight digits at a time. `None` for any other.
 #[inline]
 fn small_decimal(text: &[u8]) -> Option<([u8; 4], usize)> {
-    const SCALES: [u64; 9] = [1, 10, 100, 1000, 10_000, 100_000, 1_000_000, 10_000_000, 100_000_000];
-    let start = usize::from(text[0] == b'-');
-    let [whole, b'.'] = *text[start..].first_chunk()? else { return None };
-    let (mut digits, mut at) = (u64::from(whole & 15), start + 2);
-    loop {
-        let word = json::word_at(text, at);
-        let count = json::leading_digits(word);
-        if count > 0 {
-            // The shift drops what follows the digits, and puts zeros before them.
-            let value = eight_digits(u64::from_le_bytes(word) << (64 - 8 * count));
-            digits = digits.checked_mul(SCALES[count])?.checked_add(value)?;
-            at += count;
+    // A sign, a digit, a point and three words. The last numbers of a list have less behind them, and go the slow way.
+    let text: &[u8; 27] = text.first_chunk()?;
+    let is_negative = text[0] == b'-';
+    let [whole, b'.', fraction @ ..] = text[usize::from(is_negative)..].first_chunk::<26>()? else { return None };
+    let (mut double, mut length) = (f64::from(whole & 15), 2 + usize::from(is_negative));
+    for (word, scale) in fraction.as_chunks().0.iter().zip([1e-8, 1e-16, 1e-24]) {
+        let count = json::leading_digits(*word);
+        if count == 8 {
+            double += f64::from(eight_digits(u64::from_le_bytes(*word))) * scale;
+            length += 8;
+            continue;
         }
-        if count < 8 {
-            break;
-        }
+        // What follows the digits counts as zeros.
+        double += f64::from(eight_digits(u64::from_le_bytes(*word) & ((1 << (8 * count)) - 1))) * scale;
+        // This is within six steps of the nearest double, and so rounds to the same float unless it lies about halfway
+        // between two floats. A double has 29 more bits than a float.
+        let is_sure = word[count] | 0x20 != b'e' && (double.to_bits() % (1 << 29)).abs_diff(1 << 28) > 16;
+        let float = (double as f32).to_bits() | (u32::from(is_negative) << 31);
+        return is_sure.then_some((float.to_le_bytes(), length + count));
     }
-    if matches!(text.get(at)?, b'e' | b'E') {
-        return None;
-    }
-    // This is within two steps of the nearest double, and so rounds to the same float unless it lies about halfway
-    // between two floats. A double has 29 more bits than a float.
-    let double = digits as f64 / POWERS.get(at - start - 2)?;
-    if (double.to_bits() % (1 << 29)).abs_diff(1 << 28) <= 4 {
-        return None;
-    }
-    Some(((if start == 1 { -double } else { double } as f32).to_le_bytes(), at))
+    None
 }
 
 /// The value of eight ASCII digits: they are joined into pairs, then fours, then one number.
 #[inline]
-fn eight_digits(word: u64) -> u64 {
+fn eight_digits(word: u64) -> u32 {
     let ones = word & 0x0f0f_0f0f_0f0f_0f0f;
     let pairs = (ones * 10 + (ones >> 8)) & 0x00ff_00ff_00ff_00ff;
     let fours = (pairs * 100 + (pairs >> 16)) & 0x0000_ffff_0000_ffff;
-    (fours.wrapping_mul(10_000) + (fours >> 32)) & 0xffff_ffff
+    fours as u32 * 10_000 + (fours >> 32) as u32
 }
 
 #[cfg(test)]

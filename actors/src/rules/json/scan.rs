@@ -87,10 +87,17 @@ impl Cursor<'_> {
         } else if self.peek() == b'{' {
             self.object(depth, |_, _| ())?;
         } else {
+            let mut count = 0u32;
             self.sequence(
                 b']',
                 #[inline(always)]
-                |cursor| cursor.value(depth),
+                |cursor| {
+                    count = count.wrapping_add(1);
+                    if count % 16 == 2 {
+                        cursor.at = skip_decimals(cursor.bytes, cursor.at);
+                    }
+                    cursor.value(depth)
+                },
             )?;
         }
         Ok(self.at)
@@ -210,6 +217,34 @@ impl Cursor<'_> {
             Ok(unit * 16 + digit)
         })
     }
+}
+
+/// From the start of an element after a comma, passes over those like `-0.0123` that an embedding consists of. Returns
+/// the start of another element.
+#[inline(never)]
+fn skip_decimals(bytes: &[u8], start: usize) -> usize {
+    const BLOCK: usize = 64;
+    let is_digit = |byte: u8| byte.wrapping_sub(b'0') < 10;
+    let is_gap = |byte: u8| (byte == b' ') | (byte == b'\n');
+    let is_between = |byte: u8| (byte == b',') | is_gap(byte);
+    // In such a list, the two bytes before a byte tell whether it may follow.
+    let may_follow = |two_back: u8, one_back: u8, byte: u8| {
+        let follows_whole = is_digit(one_back) & (is_between(two_back) | (two_back == b'-'));
+        let follows_fraction = is_digit(one_back) & !follows_whole;
+        (is_digit(byte) & !follows_whole)
+            | ((byte == b'.') & follows_whole)
+            | ((byte == b',') & follows_fraction)
+            | ((is_gap(byte) | (byte == b'-')) & is_between(one_back))
+    };
+    // With no early exit, the test of a block compiles to vector instructions.
+    let is_valid = |block: &&[u8; BLOCK + 2]| {
+        (0..BLOCK).fold(true, |is_valid, at| is_valid & may_follow(block[at], block[at + 1], block[at + 2]))
+    };
+    let mut end = start;
+    while is_between(bytes[start - 1]) && bytes[end - 2..].first_chunk().filter(is_valid).is_some() {
+        end += BLOCK;
+    }
+    memchr::memrchr(b',', &bytes[start..end]).map_or(start, |comma| skip_space(bytes, start + comma + 1))
 }
 
 #[inline(always)]

@@ -260,9 +260,32 @@ impl<'a> Value<'a> {
                 return **ours == **theirs;
             }
         }
+        // Part by part, since the digest of a list of vectors would turn each into base64.
+        match (self, other) {
+            (Self::Bytes(ours), Value::Bytes(theirs)) => return ours == theirs,
+            (Self::List(ours), Value::List(theirs)) => {
+                return ours.len() == theirs.len() && ours.iter().zip(theirs.iter()).all(|(a, b)| a.equals_as_part(b));
+            }
+            (Self::Object(ours), Value::Object(theirs))
+                if ours.iter().map(|it| &it.0).eq(theirs.iter().map(|it| &it.0)) =>
+            {
+                return ours.iter().zip(theirs.iter()).all(|(a, b)| a.1.equals_as_part(&b.1));
+            }
+            _ => {}
+        }
         match (self.as_str(), other.as_str()) {
             (None, None) => self.kind() == other.kind() && self.digest() == other.digest(),
             (ours, theirs) => ours == theirs,
+        }
+    }
+
+    /// Within a list or an object, bytes also equal their base64.
+    fn equals_as_part(&self, other: &Value<'_>) -> bool {
+        match (self, other.as_str(), other, self.as_str()) {
+            (Value::Bytes(bytes), Some(text), ..) | (.., Value::Bytes(bytes), Some(text)) => {
+                BASE64_STANDARD.encode(bytes) == *text
+            }
+            _ => self.equals(other),
         }
     }
 }
