@@ -71,11 +71,11 @@ WITH_SECOND_API = DEFAULT_COLORS.but(
 _SQUARE = {"key": "color:{{key}}:square", "value": "calls.square.answer"}
 #: The whole reply is the call's result, and so is kept in the key's state.
 LARGE_REPLIES = colors("square", prefix="/large").but(writes=[_SQUARE])
-EMBEDDINGS, TINY_EMBEDDINGS = (
+EMBEDDINGS, PADDED_EMBEDDINGS = (
     colors(
         "square", prefix=prefix, result="{'answer': response.body.answer, 'vector': float32le(response.body.data)}"
     ).but(writes=[_SQUARE, {"key": "color:{{key}}:vector", "value": "calls.square.vector"}])
-    for prefix in ("/embedding", "/tiny")
+    for prefix in ("/embedding", "/padded")
 )
 
 CHUNKS = Job(

@@ -250,7 +250,12 @@ PATHS = [
         contenders=(*SLUICEBOX, "parse"),
         job=jobs.EMBEDDINGS,
     ),
-    Workload("embeddings-base", "embeddings, with one number in the reply", EMBEDDING_STREAM, job=jobs.TINY_EMBEDDINGS),
+    Workload(
+        "embeddings-base",
+        "embeddings, with one number and as long a reply",
+        EMBEDDING_STREAM,
+        job=jobs.PADDED_EMBEDDINGS,
+    ),
     Workload(
         "chunks",
         "1,000 documents of 10 KB are embedded chunk by chunk, and come again with the same text",

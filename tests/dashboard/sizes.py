@@ -1,10 +1,12 @@
-"""How long the views take to open with 100,000 dead letters, a million pending keys and 500 partitions.
+"""How long the views take to open with 100,000 dead letters, a million pending keys and 500 partitions, and
+what they cost while they stay open.
 
 The letters and the index of pending keys are written straight into Redis. Only the keys on the first page of pending
 keys have a state.
 """
 
 import time
+from pathlib import Path
 
 from operator_at_page import Operator
 from playwright.sync_api import expect
@@ -12,6 +14,7 @@ from rig import TOKEN, Rig, wait_until
 
 LETTERS, PENDING, PARTITIONS = 100_000, 1_000_000, 500
 PER_SCRIPT = 10_000
+WATCHED_SECONDS = 6
 
 COPY_LETTER = """
 local fields = redis.call('XRANGE', KEYS[1], '-', '+', 'COUNT', 1)[1][2]
@@ -73,3 +76,22 @@ def measure(user: Operator, rig: Rig) -> None:
         user.open(address)
         ready.wait_for()
         print(f"{address}, {part}: {time.monotonic() - began:.2f} s", flush=True)
+    for address in ("overview", "instances", "keys?pending=", "letters"):
+        user.open(address)
+        print(f"{address}, open: {percent_of_a_core(user, rig):.1f}% of a core", flush=True)
+    user.page.goto("about:blank")
+    print(f"no page open: {percent_of_a_core(user, rig):.1f}% of a core")
+
+
+def percent_of_a_core(user: Operator, rig: Rig) -> float:
+    """What sluicebox and Redis use together, once the view has loaded."""
+
+    def cpu_seconds() -> float:
+        processes = (rig.redis, rig.instances[0].process)
+        threads = (path for process in processes for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat"))
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+    user.page.wait_for_timeout(1000)
+    before = cpu_seconds()
+    user.page.wait_for_timeout(WATCHED_SECONDS * 1000)
+    return 100 * (cpu_seconds() - before) / WATCHED_SECONDS

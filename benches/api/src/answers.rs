@@ -6,7 +6,7 @@
 //! | `/batch/square`, `/batch/is_prime` | `{"input": [{"value": 3}]}` | `{"data": ["9"]}`, `{"data": ["True"]}` |
 //! | `/large/square` | `{"value": 3}` | `{"answer": "9", "data": "xxx..."}`, of 1 MB |
 //! | `/embedding/square` | `{"value": 3}` | `{"answer": "9", "data": [0.0123, ...]}`, with 1,536 numbers |
-//! | `/tiny/square` | `{"value": 3}` | the same with one number |
+//! | `/padded/square` | `{"value": 3}` | the same with one number, and padded to the same length |
 
 use std::sync::LazyLock;
 
@@ -59,11 +59,13 @@ pub fn answer(path: &str, body: &[u8]) -> Result<(&'static str, String), StatusC
     if question.value == FAILING_VALUE {
         return Err(StatusCode::INTERNAL_SERVER_ERROR);
     }
+    // The first number differs with the value, so that a changed record has a changed vector.
+    let first = f64::from(question.value) / 1e6 + 0.01;
     let data = match form {
         "" => return Ok((TEXT, solve(question))),
-        "/large" => LARGE.as_str(),
-        "/embedding" => EMBEDDING.as_str(),
-        "/tiny" => "[0.5]",
+        "/large" => LARGE.clone(),
+        "/embedding" => format!("[{first:.9},{}]", *EMBEDDING),
+        "/padded" => format!(r#"[{first:.9}],"padding":"{}""#, &LARGE[1..EMBEDDING.len()]),
         _ => return Err(StatusCode::NOT_FOUND),
     };
     Ok((JSON, format!(r#"{{"answer":"{}","data":{data}}}"#, solve(question))))

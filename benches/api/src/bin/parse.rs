@@ -8,7 +8,7 @@ mod embedding;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let times: u32 = std::env::args().nth(1).ok_or("expected a count")?.parse()?;
-    let reply = format!(r#"{{"answer":"9","data":{}}}"#, embedding::numbers());
+    let reply = format!(r#"{{"answer":"9","data":[0.010003000,{}]}}"#, embedding::numbers());
     for _ in 0..times {
         black_box(serde_json::from_slice::<serde_json::Value>(black_box(reply.as_bytes()))?);
     }
