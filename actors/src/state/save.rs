@@ -245,7 +245,7 @@ impl KeyState {
     }
 }
 
-/// What stores an unchanged record of a key that is [settled without an actor](super::effects::Settled::WithoutActor), without its
+/// What stores an unchanged record of a key that is [settled](super::effects::Settled::WithoutActor), without its
 /// state: the head, and the index entry of its message key if it needs one.
 pub fn save_repeat(rules: &Rules, key: &KeyName, message: Message, now_ms: i64) -> (Bytes, Option<IndexEntry>) {
     let until_ms = rules.context.state_ttl.map(|ttl| now_ms + ttl.as_millis() as i64);

@@ -11,7 +11,7 @@ use std::borrow::Cow;
 pub use digest::{combine, digest, digest_bytes, digest_list, digest_object, digest_text};
 pub use repair::repair;
 use scan::{Cursor, is_space, next_special};
-pub use scan::{JsonError, MAX_DEPTH, leading_digits, scan, skip_space, word_at};
+pub use scan::{JsonError, MAX_DEPTH, leading_digits, scan, skip_space};
 
 /// The values directly inside an array, or the names and values of an object in turn.
 pub fn children(json: &str) -> impl Iterator<Item = &str> {

@@ -264,7 +264,7 @@ pub fn skip_space(bytes: &[u8], mut at: usize) -> usize {
 
 /// The eight bytes from `at` on, with NUL for those past the end.
 #[inline(always)]
-pub fn word_at(bytes: &[u8], at: usize) -> [u8; 8] {
+fn word_at(bytes: &[u8], at: usize) -> [u8; 8] {
     #[cold]
     fn padded(rest: &[u8]) -> [u8; 8] {
         std::array::from_fn(|index| rest.get(index).copied().unwrap_or(0))
