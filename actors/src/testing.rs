@@ -136,6 +136,11 @@ impl FakeSource {
 
 #[async_trait]
 impl Source for FakeSource {
+    /// Each message has a new leader.
+    fn leader_epoch(&self, partition: Partition) -> Option<i32> {
+        Some(self.end(partition).0 as i32)
+    }
+
     fn kind(&self) -> SourceKind {
         SourceKind::Log
     }

@@ -162,7 +162,10 @@ impl Committer {
         }
         for &(partition, offset) in commits.iter().flat_map(|commit| &commit.offsets) {
             if let Some(position) = positions.get(&partition) {
-                moved.entry(partition).or_insert_with(|| position.clone()).finish(offset..offset.next());
+                let position = moved.entry(partition).or_insert_with(|| position.clone());
+                position.finish(offset..offset.next());
+                // With an earlier epoch, the next owner would take the record for part of a tail that was lost.
+                position.leader_epoch = position.leader_epoch.max(self.outputs.services.source.leader_epoch(partition));
             }
         }
         moved

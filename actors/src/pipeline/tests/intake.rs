@@ -312,3 +312,16 @@ fn repeats_behind_a_record_at_work_end_as_that_record_does() {
         assert_eq!((rig.pipeline.status().in_flight, rig.source.committed.lock()[&Partition(0)].0), (0, 9));
     });
 }
+
+#[test]
+fn a_stored_position_has_the_leader_epoch_of_its_last_record() {
+    run(async {
+        let rig = Rig::new(ECHO);
+        rig.red(r#""value":1"#).await;
+        // It is finished by its own transaction, ahead of any checkpoint.
+        rig.send("not json");
+        rig.within(0.2, |rig| rig.count("dead") == 1).await;
+        let position = rig.store.positions().await.unwrap().remove(&Partition(0)).unwrap().1.unwrap();
+        assert_eq!((position.end(), position.leader_epoch), (Offset(2), Some(2)));
+    });
+}
